@@ -1,0 +1,1 @@
+"""Notebooks run headless: the runner, sweeps and reports."""

@@ -1,0 +1,115 @@
+"""CUDA's allocators behind one shape. Only worker processes import this, as it imports CuPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import cupy
+from cupy.cuda import runtime
+
+from ..model.errors import OutOfMemory, Skipped
+
+ERROR_OUT_OF_MEMORY = 2
+
+
+@dataclass(frozen=True)
+class Allocator:
+    allocate: Callable[[int], int]
+    free: Callable[[int], object]
+    trim: Callable[[], object] = lambda: None
+    refusal: type[Exception] = cupy.cuda.memory.OutOfMemoryError
+
+    def refused(self, error: Exception) -> bool:
+        return isinstance(error, self.refusal) or getattr(error, "status", None) == ERROR_OUT_OF_MEMORY
+
+
+def why_missing(name: str, attributes: dict[str, int]) -> str | None:
+    if name == "async" and not attributes.get("MemoryPoolsSupported"):
+        return "this GPU or driver has no cudaMallocAsync"
+    if name == "managed" and not attributes.get("ManagedMemory"):
+        return "this GPU has no managed memory"
+    if name == "torch" and not find_spec("torch"):
+        return "PyTorch is not installed"
+    return None
+
+
+def build(name: str, ordinal: int) -> Allocator:
+    if name == "malloc":
+        return Allocator(runtime.malloc, runtime.free)
+    if name == "async":
+        return Allocator(lambda size: runtime.mallocAsync(size, 0), _free_async, runtime.deviceSynchronize)
+    if name == "pinned":
+        return Allocator(_pinned, runtime.freeHost)
+    return {"managed": _managed, "cupy-pool": _cupy_pool, "torch": _torch}[name](ordinal)
+
+
+def _free_async(address: int) -> None:
+    runtime.freeAsync(address, 0)
+
+
+def _pinned(size: int) -> int:
+    if size > 1 << 20:
+        import psutil
+
+        # Page-locked memory cannot be swapped out, so too much of it stalls the whole machine.
+        if size > psutil.virtual_memory().available // 4:
+            raise OutOfMemory(size)
+    return runtime.hostAlloc(size, 0)
+
+
+def _managed(ordinal: int) -> Allocator:
+    """Oversubscribed managed memory can hang a GPU, so all blocks together stay within half of free memory."""
+    sizes: dict[int, int] = {}
+    held = 0
+
+    def allocate(size: int) -> int:
+        nonlocal held, start
+        free = runtime.memGetInfo()[0]
+        start = start if sizes else free
+        if size > free // 2 or max(held, start - free) + size > start // 2:
+            raise OutOfMemory(size)
+        address = runtime.mallocManaged(size)
+        sizes[address] = size
+        held += size
+        runtime.memset(address, 0, size)  # untouched managed memory may have no pages behind it
+        runtime.deviceSynchronize()
+        return address
+
+    def free(address: int) -> None:
+        nonlocal held
+        held -= sizes.pop(address)
+        runtime.free(address)
+
+    start = 0
+    return Allocator(allocate, free)
+
+
+def _cupy_pool(ordinal: int) -> Allocator:
+    pool = cupy.cuda.MemoryPool()
+    held: dict[int, Any] = {}
+
+    def allocate(size: int) -> int:
+        block = pool.malloc(size)
+        held[block.ptr] = block
+        return block.ptr
+
+    return Allocator(allocate, held.__delitem__, pool.free_all_blocks)
+
+
+def _torch(ordinal: int) -> Allocator:
+    try:
+        from torch import cuda
+
+        cuda.set_device(ordinal)
+    except Exception as error:  # a build without CUDA raises AttributeError or AssertionError
+        raise Skipped(f"this PyTorch cannot use the GPU ({error})") from None
+    stream = cuda.current_stream(ordinal).cuda_stream
+    return Allocator(
+        lambda size: cuda.caching_allocator_alloc(size, ordinal, stream),
+        cuda.caching_allocator_delete,
+        cuda.empty_cache,
+        cuda.OutOfMemoryError,
+    )

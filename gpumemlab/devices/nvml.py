@@ -1,0 +1,88 @@
+"""What the driver says about a GPU without a CUDA context. None always means "it would not tell"."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from ..model.sizes import MiB, format_size
+
+UNOWNED_BYTES = 64 * MiB  # more than this in use, with no owner listed, is a process in another container
+
+
+@dataclass(frozen=True)
+class Usage:
+    reserved_bytes: int | None = None
+    used_bytes: int | None = None
+    free_bytes: int | None = None
+    total_bytes: int | None = None  # the whole card, with the driver's reserve
+    processes: dict[int, int | None] | None = None
+    display: bool | None = None
+
+    def why_not_fill(self) -> str | None:
+        if self.display:
+            return "it drives a display"
+        if self.processes is None or self.used_bytes is None:
+            return "whether another process uses it cannot be told"
+        if others := sorted(self.processes.keys() - {os.getpid()}):
+            return f"another process uses it (process id {', '.join(map(str, others))})"
+        mine = self.processes.get(os.getpid()) or 0
+        if self.used_bytes - mine > UNOWNED_BYTES:
+            return f"another process seems to use it ({format_size(self.used_bytes - mine)} has no listed owner)"
+        return None
+
+
+@cache
+def _library() -> Any:
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return None
+    return pynvml
+
+
+def _ask(question: Callable[[Any], Any]) -> Any:
+    if (nvml := _library()) is None:
+        return None
+    try:
+        return question(nvml)
+    except nvml.NVMLError:
+        return None
+
+
+def driver_version() -> str | None:
+    return _ask(lambda nvml: nvml.nvmlSystemGetDriverVersion())
+
+
+def cuda_major() -> int | None:
+    """The newest CUDA that the driver runs."""
+    return _ask(lambda nvml: nvml.nvmlSystemGetCudaDriverVersion() // 1000)
+
+
+def cards() -> list[tuple[str, str, bool]]:
+    """UUID, name and whether MIG splits it, in NVML's order."""
+
+    def card(nvml: Any, index: int) -> tuple[str, str, bool]:
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        split = _ask(lambda _: nvml.nvmlDeviceGetMigMode(handle)[0])
+        return nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), bool(split)
+
+    return _ask(lambda nvml: [card(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]) or []
+
+
+def usage(uuid: str) -> Usage:
+    if (handle := _ask(lambda nvml: nvml.nvmlDeviceGetHandleByUUID(uuid))) is None:
+        return Usage()
+    memory = _ask(lambda nvml: nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2))
+    compute = _ask(lambda nvml: nvml.nvmlDeviceGetComputeRunningProcesses(handle))
+    graphics = _ask(lambda nvml: nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)) or []
+    return Usage(
+        *((memory.reserved, memory.used, memory.free, memory.total) if memory else ()),
+        processes=None if compute is None else {p.pid: p.usedGpuMemory for p in [*compute, *graphics]},
+        display=_ask(lambda nvml: bool(nvml.nvmlDeviceGetDisplayActive(handle))),
+    )

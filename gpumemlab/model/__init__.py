@@ -1,0 +1,1 @@
+"""Allocator rules and what follows from them. No CuPy and no plotting."""

@@ -1,0 +1,66 @@
+"""The device heap: chunks of equal slots, each chunk one slot of the level above."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from .schema import Schema
+from .sizes import MAX_BYTES, round_up
+
+
+class HeapRules(Schema):
+    default_bytes: PositiveInt
+    minimum_bytes: PositiveInt
+    step_bytes: PositiveInt
+    slot_bytes: PositiveInt
+    slots_per_chunk: int = Field(ge=2)
+    chunk_header_bytes: NonNegativeInt
+    block_header_bytes: NonNegativeInt
+    overhead_bytes: NonNegativeInt = 0
+    module_bytes: NonNegativeInt = Field(default=0, description="taken by loading a kernel that calls malloc")
+    max_error: float = Field(default=0, description="the worst relative miss on the measured capacities")
+
+    def limit(self, asked: int) -> int:
+        """The limit that the driver sets when asked for this one."""
+        return max(self.minimum_bytes, round_up(asked, self.step_bytes))
+
+    def slots(self, block: int) -> list[int]:
+        """Slot sizes from the smallest up to the level that serves this block."""
+        sizes = [self.slot_bytes]
+        while block + self.block_header_bytes > sizes[-1] * self.slots_per_chunk:
+            sizes.append(self._chunk(sizes[-1]))
+        return sizes
+
+    def stride(self, block: int) -> int:
+        return round_up(block + self.block_header_bytes, self.slots(block)[-1])
+
+    def capacity(self, limit: int, block: int) -> int:
+        """How many blocks of one size an empty heap holds."""
+        slot = self.slots(block)[-1]
+        needed = self.stride(block) // slot
+        chunks, rest = self._split(limit, self._chunk(slot))
+        return chunks * (self.slots_per_chunk // needed) + min(rest // slot, self.slots_per_chunk) // needed
+
+    def addresses(self, count: int, block: int) -> list[int]:
+        """Where the first blocks of one size lie."""
+        slot, stride = self.slots(block)[-1], self.stride(block)
+        each, chunk = self.slots_per_chunk * slot // stride, self._chunk(slot)
+        return [n // each * chunk + self.chunk_header_bytes + n % each * stride + slot for n in range(count)]
+
+    def least_limit(self, blocks: int, block: int) -> int:
+        steps = range(MAX_BYTES // self.step_bytes)
+        least = bisect_left(steps, blocks, key=lambda step: self.capacity(step * self.step_bytes, block))
+        return self.limit(least * self.step_bytes)
+
+    def _chunk(self, slot: int) -> int:
+        return slot * self.slots_per_chunk + self.chunk_header_bytes
+
+    def _split(self, limit: int, slot: int) -> tuple[int, int]:
+        """Whole slots of one level in a heap, and the bytes left over."""
+        if slot > limit:
+            return 0, limit
+        chunks, rest = self._split(limit, self._chunk(slot))
+        loose = min(rest // slot, self.slots_per_chunk)
+        return chunks * self.slots_per_chunk + loose, rest - loose * slot

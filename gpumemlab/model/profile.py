@@ -1,0 +1,171 @@
+"""A GPU's allocation rules, as measured or published."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from .errors import InputError, Skipped
+from .heap import HeapRules
+from .schema import AllocatorName, Schema, read_bytes
+from .sizes import MiB, round_up
+
+FORMAT_VERSION = 1
+BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "profiles").glob("*.json"))}
+
+
+class Check(Schema):
+    """How far the rules were from the device on a random trace."""
+
+    events: int
+    max_error_bytes: int
+    peak_error: float
+
+
+class Rules(Schema):
+    """One allocator. A rule left out follows from `page_bytes`."""
+
+    granule_bytes: PositiveInt
+    page_bytes: PositiveInt
+    # pages: empty pages go back at once. range: blocks may straddle pages. cache: draws on malloc and keeps it.
+    kind: Literal["pages", "range", "cache"] = "pages"
+    shared_max_bytes: NonNegativeInt | None = None
+    large_granule_bytes: PositiveInt | None = None
+    medium_max_bytes: NonNegativeInt = 0
+    medium_page_bytes: NonNegativeInt = 0
+    ties: Literal["oldest", "address"] = "oldest"
+    check: Check | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if max(self.granule_bytes, self.shared_max) > self.page_bytes:
+            raise InputError("granule_bytes and shared_max_bytes cannot exceed page_bytes")
+        if self.medium_max_bytes > self.medium_page_bytes:
+            raise InputError("medium_max_bytes cannot exceed medium_page_bytes")
+        return self
+
+    @property
+    def shared_max(self) -> int:
+        """The largest block that goes into a shared page."""
+        return self.page_bytes if self.shared_max_bytes is None else self.shared_max_bytes
+
+    def segment(self, block: int) -> int:
+        """What the allocator takes from its source when no gap holds a rounded block."""
+        if block <= self.shared_max:
+            return self.page_bytes
+        if block <= self.medium_max_bytes:
+            return self.medium_page_bytes
+        return round_up(block, self.large_granule_bytes or self.page_bytes)
+
+
+class LaunchRules(Schema):
+    """What goes before the first array."""
+
+    stack_threads: NonNegativeInt
+    default_stack_bytes: NonNegativeInt
+    stack_step_bytes: PositiveInt
+    first_kernel_bytes: NonNegativeInt = 0
+
+
+class Profile(Schema):
+    format_version: int = FORMAT_VERSION
+    name: str
+    origin: Literal["measured", "published", "simulated"]
+    source: str = ""
+    uuid: str | None = None
+    driver: str | None = None
+    total_bytes: PositiveInt
+    free_bytes: NonNegativeInt
+    context_bytes: int | None = None
+    driver_reserve_bytes: int | None = None
+    withheld_bytes: NonNegativeInt | None = None
+    region_bytes: list[PositiveInt] = Field(default=[], description="only where no block spans all free memory")
+    devices: PositiveInt = Field(default=1, le=64)
+    mirrored: bool = False
+    allocators: dict[AllocatorName, Rules] = {}
+    heap: HeapRules | None = None
+    launch: LaunchRules | None = None
+    fft_work_bytes: dict[str, int] = Field(default={}, description="by 'length x batch', for complex64")
+
+    @classmethod
+    def load(cls, path: Path) -> Profile:
+        content = read_bytes(path, MiB)
+        try:
+            data = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} is not a profile: {error}") from None
+        check_version(data, FORMAT_VERSION, path)
+        return cls.parse(data, str(path))
+
+    def to_json(self) -> str:
+        data = {"format_version": FORMAT_VERSION} | self.model_dump(exclude_defaults=True)
+        return json.dumps(data, indent=2) + "\n"
+
+    def rules(self, allocator: str) -> Rules:
+        if allocator not in self.allocators:
+            raise Skipped(f"the profile of {self.name} has no figures for {allocator}")
+        return self.allocators[allocator]
+
+    def heap_rules(self) -> HeapRules:
+        if not self.heap:
+            raise Skipped(f"the profile of {self.name} has no figures for the device heap")
+        return self.heap
+
+    def launch_rules(self) -> LaunchRules:
+        if not self.launch:
+            raise Skipped(f"the profile of {self.name} has no figures for the stack and launch costs")
+        return self.launch
+
+    def regions(self, free_bytes: int | None = None) -> list[int]:
+        """Allocatable bytes per region. Memory in use comes off the first, as the worst case."""
+        withheld = self.withheld_bytes
+        if withheld is None:  # the GPU could not be filled to find out, so stay clear of the end
+            withheld = 2 * self.allocators["malloc"].page_bytes if "malloc" in self.allocators else 0
+        room = max(0, (self.free_bytes if free_bytes is None else free_bytes) - withheld)
+        rest = []
+        for region in self.region_bytes[:0:-1]:
+            rest.append(min(region, room))
+            room -= rest[-1]
+        return [room, *reversed(rest)]
+
+    def stack_cost(self, limit: int) -> int:
+        launch = self.launch_rules()
+        reserved = round_up(limit, launch.stack_step_bytes) * launch.stack_threads
+        return round_up(reserved, self.rules("malloc").page_bytes)
+
+    def heap_cost(self, limit: int) -> int:
+        heap = self.heap_rules()
+        return round_up(heap.limit(limit) + heap.overhead_bytes, self.rules("malloc").page_bytes)
+
+    def exact(self, allocator: str) -> bool:
+        """Whether the rules matched real hardware after every event of their check."""
+        rules = self.rules(allocator)
+        # A cache breaks ties by addresses that no trace gives, so a perfect check is luck.
+        checked = self.origin == "measured" and rules.kind != "cache" and rules.check
+        return bool(checked and not checked.max_error_bytes)
+
+    def accuracy(self, allocator: str) -> str:
+        check = self.rules(allocator).check
+        if self.origin != "measured" or not check:
+            return f"Predicted from {self.origin} figures for {self.name}; not checked on hardware."
+        outcome = (
+            "exact after every event"
+            if self.exact(allocator)
+            else f"{check.peak_error:+.2%} off at the peak and at most {check.max_error_bytes:,} B off"
+        )
+        return f"Predicted from the profile of {self.name}: {outcome} in its {check.events:,}-event {allocator} check."
+
+
+def fft_key(length: int, batch: int) -> str:
+    return f"{length} x {batch}"
+
+
+def check_version(data: object, newest: int, path: Path) -> None:
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if version is None:
+        raise InputError(f"{path} was not written by gpumemlab: it has no format_version")
+    if version not in range(1, newest + 1):
+        raise InputError(f"{path} has format version {version}, and this gpumemlab reads up to {newest}: upgrade it")

@@ -1,0 +1,69 @@
+"""A trace played through an allocator's rules."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .errors import OutOfMemory
+from .pool import UNLIMITED, Card, Pool, build_pool
+from .profile import Rules
+from .trace import Trace
+
+
+@dataclass
+class Replay:
+    used: array[int]  # per event: the drop in free memory
+    addresses: array[int]  # per block
+    held: array[int]  # per block: the bytes that no other block can have
+    first_refused: int | None
+    segments: list[array[int]]  # per layer, top first: (event, address, size or 0 on release) triples
+
+
+class _Logged(dict[int, int]):
+    """A pool's segments, with their history."""
+
+    def __init__(self, clock: array[int]) -> None:
+        self.clock, self.log = clock, array("q")
+
+    def __setitem__(self, address: int, size: int) -> None:
+        self.log.extend((len(self.clock), address, size))
+        super().__setitem__(address, size)
+
+    def __delitem__(self, address: int) -> None:
+        self.log.extend((len(self.clock), address, 0))
+        super().__delitem__(address)
+
+
+def replay(trace: Trace, allocators: Mapping[str, Rules], name: str, regions: list[int] | None = None) -> Replay:
+    """After the first refusal the card is unlimited, so the peak says what the trace would need."""
+    card = Card(regions or [UNLIMITED])
+    pool = build_pool(allocators, name, card)
+    played = Replay(array("q"), array("q"), array("q"), None, [])
+    layer: Pool | Card = pool
+    while isinstance(layer, Pool):
+        layer.segments = logged = _Logged(played.used)
+        played.segments.append(logged.log)
+        layer = layer.source
+
+    sizes, addresses, held, used = trace.sizes, played.addresses, played.held, played.used
+    allocate, free, blocks = pool.allocate, pool.free, pool.blocks
+    for event in trace.events:
+        if event < 0:
+            if held[~event]:
+                free(addresses[~event])
+        elif size := sizes[event]:
+            try:
+                address = allocate(size)
+            except OutOfMemory:
+                played.first_refused = len(used)
+                card.room.append(UNLIMITED)
+                address = allocate(size)
+            addresses.append(address)
+            held.append(blocks[address])
+        else:
+            addresses.append(0)
+            held.append(0)
+        used.append(card.used)
+    return played

@@ -1,0 +1,139 @@
+"""Validation that parameters, plans, sweeps and profiles share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from .errors import InputError, unknown
+from .sizes import format_size, parse_size
+
+ALLOCATORS = ("malloc", "managed", "async", "pinned", "cupy-pool", "torch")
+MAX_YAML_BYTES = 16 << 20
+
+
+def allocator_name(name: object) -> str:
+    if (clean := str(name).strip().lower()) not in ALLOCATORS:
+        raise unknown("allocator", name, ALLOCATORS)
+    return clean
+
+
+def as_list(value: Any) -> list[Any]:
+    """A list from `a,b`, `[a, b]` (papermill passes that as text) or a single value."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, Iterable) and not isinstance(value, Mapping) else [value]
+    if re.search(r"\d,0\d", value):
+        raise InputError(f"commas separate the values in {value!r}: write numbers without them")
+    return [item for part in re.split("[,;]", value.strip(" []")) if (item := part.strip(" '\""))]
+
+
+def _positive(size: int) -> int:
+    if not size:
+        raise InputError("the size must be at least 1 byte")
+    return size
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+PositiveSize = Annotated[Size, AfterValidator(_positive)]
+AllocatorName = Annotated[str, BeforeValidator(allocator_name)]
+Listed = BeforeValidator(as_list)
+
+
+class Schema(BaseModel):
+    """A model that takes keys in any letter case and names the nearest key to a misspelt one."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        clean = {str(key).strip().lower().replace("-", "_").replace(" ", "_"): v for key, v in data.items()}
+        if len(clean) < len(data):
+            raise InputError("a key is given twice")
+        for key in clean.keys() - cls.model_fields.keys():
+            raise unknown("name", key, cls.model_fields)
+        return clean
+
+    @classmethod
+    def parse(cls, data: Any, source: str = "") -> Self:
+        """Validate, turning pydantic's report into one line."""
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            first = error.errors()[0]
+            message = first["msg"].removeprefix("Value error, ")
+            if first["type"] == "model_type":
+                message = "expected keys and values"
+            elif first["type"] not in ("value_error", "missing", "too_long", "too_short"):
+                message += f", not {first['input']!r:.60}"
+            raise InputError(": ".join(filter(None, [source, *_place(data, first["loc"]), message]))) from None
+
+
+def _place(data: Any, location: tuple[int | str, ...]) -> list[str]:
+    """The path to a bad value, with list items called by their names."""
+    parts: list[str] = []
+    for step in location:
+        if isinstance(step, str):
+            parts.append(step)
+            data = _get(data, step)
+        elif isinstance(data, list) and isinstance(data := data[step], Mapping):
+            name = _get(data, "name") or _get(data, "experiment")
+            parts.append(repr(name) if name else f"item {step + 1}")
+    return parts
+
+
+def _get(data: Any, key: str) -> Any:
+    return {str(k).lower(): v for k, v in data.items()}.get(key) if isinstance(data, Mapping) else None
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """A file's content, refused when it is over `limit`."""
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size <= limit and len(data := file.read(limit + 1)) <= limit:
+                return data
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    raise InputError(f"{path} is over the limit of {format_size(limit)}")
+
+
+def read_yaml(path: Path) -> Any:
+    """A YAML file as text, lists and mappings only, so that `010` and `1:30` keep their meaning."""
+    import yaml
+
+    def mapping(loader: Any, node: Any) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        seen = set()
+        for key_node, value_node in node.value:
+            key, value = str(key_node.value), loader.construct_object(value_node, deep=True)
+            if key in seen:
+                raise InputError(f"{path}, line {key_node.start_mark.line + 1}: '{key}' is given twice")
+            seen.add(key)
+            if key == "<<" and isinstance(value, dict):
+                merged = value
+            elif value not in ("", "null", "~"):
+                found[key] = value
+        return merged | found
+
+    class Loader(yaml.CBaseLoader):
+        pass
+
+    Loader.add_constructor("tag:yaml.org,2002:map", mapping)
+    data = read_bytes(path, MAX_YAML_BYTES)
+    try:
+        depth = 0
+        for event in yaml.parse(data, Loader):  # libyaml recurses on the C stack when it builds nodes
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > 20:
+                raise InputError(f"{path} is nested over 20 levels deep")
+        return yaml.load(data, Loader)
+    except yaml.YAMLError as error:
+        detail = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise InputError(f"{path} is not valid YAML (indent with spaces, not tabs): {detail}") from None

@@ -1,0 +1,1 @@
+"""Results and profiles on disk."""
