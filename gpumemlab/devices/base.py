@@ -9,6 +9,7 @@ from typing import Literal
 
 from ..model.errors import Skipped
 from ..model.schema import ALLOCATORS
+from .targets import Target
 
 Limit = Literal["heap", "stack"]
 SHARED_FRACTION = 4  # of a GPU that must not be filled, a measurement takes at most a quarter of what is free
@@ -30,7 +31,8 @@ class Device(ABC):
 
     startup: Startup
     versions: dict[str, str]
-    no_fill: str | None = None  # why this GPU must not be filled
+    busy: str | None = None  # why this GPU's memory is not ours alone
+    allow_fill = False
     progress: Callable[[float, str], None] = staticmethod(lambda share, text: None)
 
     @abstractmethod
@@ -75,7 +77,7 @@ class Device(ABC):
         """The work area of a complex64 FFT plan; with `keep` it stays allocated."""
 
     @abstractmethod
-    def peer(self, ordinal: int) -> Device:
+    def peer(self, gpu: Target) -> Device:
         """Another GPU of the same machine."""
 
     def safe_allocators(self) -> list[str]:
@@ -89,12 +91,16 @@ class Device(ABC):
             found.append(name)
         return found
 
+    def alone(self) -> bool:
+        """Whether nothing else can move free memory just now."""
+        return not self.busy
+
     def require_fill(self) -> None:
-        if self.no_fill:
-            raise Skipped(f"this step would fill the GPU, and {self.no_fill}; set allow_fill to true to run it anyway")
+        if not self.allow_fill and not self.alone():
+            raise Skipped(f"this step would fill the GPU, and {self.busy}; set allow_fill to true to run it anyway")
 
     def require_room(self, size: int) -> None:
         """Raise Skipped if taking this much more would crowd a GPU that must not be filled."""
         start = self.startup.free_bytes
-        if self.no_fill and self.free_memory() - size < start - start // SHARED_FRACTION:
+        if self.busy and self.free_memory() - size < start - start // SHARED_FRACTION:
             self.require_fill()

@@ -17,16 +17,22 @@ from ..model.sizes import MiB
 from . import allocators, nvml
 from .base import Device, Limit, Startup
 from .heap_kernels import HeapKernels
+from .targets import Target
 
 LIMITS = {"stack": runtime.cudaLimitStackSize, "heap": runtime.cudaLimitMallocHeapSize}
 SPILL_MARGIN = 2 * MiB  # a request is rounded up to a page, which must not be the first one in host memory
 HOST_BYTES = psutil.virtual_memory().total
+nvml.driver_version()  # starts NVML while the worker waits for its turn
 
 
 class CudaDevice(Device):
-    def __init__(self, ordinal: int, before: nvml.Usage | None = None, no_fill: str | None = None) -> None:
-        """`before` is the driver's view just before this context is made; `no_fill` is why not to fill the GPU."""
-        self._ordinal, self._built = ordinal, dict[str, allocators.Allocator]()
+    def __init__(self, gpu: Target, caller: int | None = None, allow_fill: bool = False) -> None:
+        """`caller` is the process that asked for the measurement, which is no neighbour."""
+        self._gpu, self._caller, self.allow_fill = gpu, caller, allow_fill
+        self._ordinal = ordinal = gpu.ordinal
+        self._built: dict[str, allocators.Allocator] = {}
+        before = nvml.usage(gpu.spec)
+        self._listed = len(before.processes or ())
         self._kept: list[Any] = []
         self._process = psutil.Process()
         runtime.setDevice(ordinal)
@@ -34,9 +40,7 @@ class CudaDevice(Device):
         self._attributes = cupy.cuda.Device(ordinal).attributes
         windows = platform.system() == "Windows" or "microsoft" in platform.release().lower()
         self._spills = windows and not self._attributes.get("TccDriver")
-        self.no_fill = no_fill
-        self.integrated = bool(self._attributes.get("Integrated"))
-        before = before or nvml.Usage()
+        self.busy = "it shares the host's memory" if self._attributes.get("Integrated") else before.why_busy(caller)
         context = None if before.free_bytes is None or self._spills else before.free_bytes - free
         self.startup = Startup(total, free, before.reserved_bytes, context, before.used_bytes)
         version = runtime.driverGetVersion()
@@ -48,6 +52,12 @@ class CudaDevice(Device):
 
     def safe_allocators(self) -> list[str]:
         return [name for name in super().safe_allocators() if name != "managed"]
+
+    def alone(self) -> bool:
+        # Counted, not compared: in a container the driver may list this process under another id.
+        if not self.busy and len(nvml.usage(self._gpu.spec).processes or ()) > self._listed + 1:
+            self.busy = "another process has started to use it"
+        return not self.busy
 
     def allocate(self, allocator: str, size: int) -> int:
         source = self._allocator(allocator)
@@ -134,8 +144,10 @@ class CudaDevice(Device):
                 self.free("malloc", address)
         return sum(asked)
 
-    def peer(self, ordinal: int) -> Device:
-        return CudaDevice(ordinal)
+    def peer(self, gpu: Target) -> Device:
+        if not self.allow_fill and (busy := nvml.usage(gpu.spec).why_busy(self._caller)) not in (None, nvml.DISPLAY):
+            raise Skipped(f"{busy}; set allow_fill to true to make a context there anyway")
+        return CudaDevice(gpu, self._caller, self.allow_fill)
 
     def _allocator(self, name: str) -> allocators.Allocator:
         if runtime.getDevice() != self._ordinal:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import threading
 import time
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ..model.errors import Cancelled, RunError
-from . import nvml
 from .base import Startup
 from .process import Worker
 from .targets import Target, require_cupy
@@ -45,6 +45,7 @@ class Session:
         self._exits = ExitStack()
         self.startup: Startup | None = None
         self.versions: dict[str, str] = {}
+        self.busy: str | None = None
         self.calls = 0
 
     def __enter__(self) -> Self:
@@ -77,9 +78,7 @@ class Session:
         try:
             while not self._workers[0].ready:
                 self._receive()
-            before = None if self.target.simulated else nvml.usage(self.target.spec)
-            no_fill = before.why_not_fill() if before and not self.allow_fill else None
-            self._workers[0].send(((self.target, before, self.allow_fill, no_fill), function, arguments))
+            self._workers[0].send(((self.target, os.getpid(), self.allow_fill), function, arguments))
             while True:
                 kind, value = self._receive()
                 if kind == "done":
@@ -88,11 +87,16 @@ class Session:
                     raise value
                 if kind == "progress":
                     self.progress(*value)
-                elif kind == "opened" and not self.startup:
-                    self.startup, self.versions = value
+                elif kind == "opened":
+                    startup, self.versions, self.busy = value
+                    self.startup = self.startup or startup
         finally:
             if not self.target.simulated:
                 self._workers.pop(0).end()
+
+    def alone(self) -> bool:
+        """Whether the last worker had the GPU to itself."""
+        return not self.busy
 
     def _receive(self) -> tuple[str, Any]:
         self._check_cancel()

@@ -9,6 +9,7 @@ from ..model.pool import Card, Pool, build_pool
 from ..model.profile import Profile, fft_key
 from ..model.sizes import GiB, round_up
 from .base import Device, Limit, Startup
+from .targets import Target
 
 HOST_BYTES = 64 * GiB
 
@@ -88,7 +89,7 @@ class Simulator(Device):
             self.allocate("malloc", work)
         return work
 
-    def peer(self, ordinal: int) -> Device:
+    def peer(self, gpu: Target) -> Device:
         return Simulator(self._profile, self._card if self._profile.mirrored else None)
 
     def _pool(self, allocator: str) -> Pool:

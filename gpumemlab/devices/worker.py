@@ -14,25 +14,21 @@ from typing import IO, Any
 
 from ..model.errors import InputError, OutOfMemory, RunError, Skipped
 from .base import Device
-from .nvml import Usage
 from .simulator import Simulator
 from .targets import Target, cupy_error
 
 
-def open_device(target: Target, before: Usage | None, allow_fill: bool, no_fill: str | None) -> Device:
+def open_device(target: Target, caller: int, allow_fill: bool) -> Device:
     if target.profile:
         return Simulator(target.profile)
     try:
         from .cuda import CudaDevice
 
-        device = CudaDevice(target.ordinal, before, no_fill)
+        return CudaDevice(target, caller, allow_fill)
     except Exception as error:  # a broken CuPy fails with ImportError, TypeError or a CUDA status
         if getattr(error, "status", None) in (2, 46):
             raise RunError(f"the GPU is too full or too busy for one more CUDA context ({error})") from None
         raise cupy_error(f"does not work ({' '.join(str(error).split())[:200]})") from None
-    if device.integrated and not allow_fill:
-        device.no_fill = "it shares the host's memory"
-    return device
 
 
 def _listen(requests: IO[bytes], inbox: SimpleQueue[bytes]) -> None:
@@ -66,7 +62,7 @@ def main() -> None:
         try:
             device = open_device(*opening)
             device.progress = lambda share, text: send("progress", (share, text))
-            send("opened", (device.startup, device.versions))
+            send("opened", (device.startup, device.versions, device.busy))
             send("done", function(device, *arguments))
         except (InputError, RunError, Skipped, OutOfMemory) as error:
             send("error", error)

@@ -18,6 +18,7 @@ class HeapRules(Schema):
     slots_per_chunk: int = Field(ge=2)
     chunk_header_bytes: NonNegativeInt
     block_header_bytes: NonNegativeInt
+    reserved_slots: NonNegativeInt = Field(default=0, description="of the first chunk of the smallest slots")
     overhead_bytes: NonNegativeInt = 0
     module_bytes: NonNegativeInt = Field(default=0, description="taken by loading a kernel that calls malloc")
     max_error: float = Field(default=0, description="the worst relative miss on the measured capacities")
@@ -41,7 +42,9 @@ class HeapRules(Schema):
         slot = self.slots(block)[-1]
         needed = self.stride(block) // slot
         chunks, rest = self._split(limit, self._chunk(slot))
-        return chunks * (self.slots_per_chunk // needed) + min(rest // slot, self.slots_per_chunk) // needed
+        each = self.slots_per_chunk // needed
+        lost = each - (self.slots_per_chunk - self.reserved_slots) // needed if slot == self.slot_bytes else 0
+        return max(0, chunks * each + min(rest // slot, self.slots_per_chunk) // needed - lost)
 
     def addresses(self, count: int, block: int) -> list[int]:
         """Where the first blocks of one size lie."""

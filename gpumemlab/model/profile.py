@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -99,6 +100,16 @@ class Profile(Schema):
             raise InputError(f"{path} is not a profile: {error}") from None
         check_version(data, FORMAT_VERSION, path)
         return cls.parse(data, str(path))
+
+    @classmethod
+    def merged(cls, parts: Iterable[Profile]) -> Profile:
+        """One profile from several experiments' parts; where two measured the same thing, the first counts."""
+        data: dict[str, Any] = {}
+        for part in parts:
+            for key, value in part.model_dump(exclude_defaults=True).items():
+                by_name = key in ("allocators", "fft_work_bytes")
+                data[key] = value | data.get(key, {}) if by_name else data.get(key, value)
+        return cls.parse(data)
 
     def to_json(self) -> str:
         data = {"format_version": FORMAT_VERSION} | self.model_dump(exclude_defaults=True)

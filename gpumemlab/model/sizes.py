@@ -53,6 +53,8 @@ def format_size(size: float) -> str:
 def exact_size(size: int) -> str:
     """The shortest form that loses no byte."""
     for unit, scale in ("GiB", GiB), ("MiB", MiB), ("KiB", KiB):
-        if size and size % scale == 0 and abs(size) < 10_000 * scale:
+        if size and size % scale == 0 and abs(size) < 1024 * scale:
             return f"{size // scale} {unit}"
+    if size > KiB and size % KiB == 1 and (short := exact_size(size - 1)).endswith("iB"):
+        return f"{short} + 1 B"
     return f"{size:,} B"

@@ -42,6 +42,16 @@ class Trace:
             block = max(event, ~event)
             yield "alloc" if event >= 0 else "free", self.ids[block], self.sizes[block]
 
+    def lifetimes(self) -> tuple[list[int], list[int]]:
+        """Each block's first event, and the event that frees it (the trace's length if none does)."""
+        born, died = [], [len(self.events)] * len(self.ids)
+        for index, event in enumerate(self.events):
+            if event >= 0:
+                born.append(index)
+            else:
+                died[~event] = index
+        return born, died
+
     def __repr__(self) -> str:
         return f"<Trace of {len(self.events):,} events>"
 

@@ -1,0 +1,37 @@
+"""Just the parts of a profile that a prediction needs."""
+
+from __future__ import annotations
+
+from ...devices.base import Device
+from ...devices.session import Session
+from ...devices.targets import Target
+from ...model.profile import Profile, Rules
+from .. import device_heap
+from ..launch_cost import measure_launch
+from .definition import Measurement, measured_profile
+from .filling import measure_regions
+from .holding import steady
+from .probing import measure_rules
+
+
+def _measure(device: Device, allocator: str) -> Measurement:
+    found, known = Measurement(), dict[str, Rules]()
+    rules = measure_rules(device, "malloc", known)
+    measure_rules(device, allocator, known)
+    with found.step("regions"):
+        found.profile |= measure_regions(device, rules)[1]
+    with found.step("launch"):
+        found.profile["launch"] = steady(device, lambda: measure_launch(device))
+    if device.alone():
+        startup = device.startup
+        found.profile |= {"context_bytes": startup.context_bytes, "driver_reserve_bytes": startup.driver_reserve_bytes}
+    found.profile["allocators"] = known
+    return found
+
+
+def quick_profile(target: Target, allocator: str, heap: bool) -> Profile:
+    with Session(target, preload=[__name__]) as session:
+        fields = session.fresh(_measure, allocator).profile
+        if heap:
+            fields |= device_heap.measure(session, device_heap.HeapParameters(block_sizes=[16, 4096])).profile
+        return measured_profile(session, fields)
