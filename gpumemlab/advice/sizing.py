@@ -7,34 +7,29 @@ from collections.abc import Callable
 from ..model.errors import InputError
 
 MAX_N = 1 << 50
+SECANT_STEPS = 12
 
 
-def largest_n(price: Callable[[int], tuple[int, bool]], room: int) -> int:
-    """The last n for which `price(n)`, a cost and whether it fits, says yes; 0 if n = 1 does not fit.
+def largest_n(price: Callable[[int], tuple[int, bool]], room: int, start: int = 1) -> int:
+    """An n for which `price(n)`, a cost and whether it fits, says yes while n + 1 says no; 0 if n = 1 does not fit.
 
-    Costs are nearly linear, so a secant lands close; whenever it gains too little, the next step bisects.
+    Costs are nearly linear and pricing can be slow, so this follows secants for a while before it bisects.
     """
-    low_cost, fits = price(1)
-    if not fits:
-        return 0
-    low, high = 1, 2
+    low, high, n = 0, None, max(1, start)
+    last_n = last_cost = steps = 0
     while True:
-        high_cost, fits = price(high)
-        if not fits:
-            break
-        if high >= MAX_N:
+        cost, fits = price(n)
+        low, high = (n, high) if fits else (low, n)
+        if high is not None and high - low == 1:
+            return low
+        if low >= MAX_N:
             raise InputError("the cost never grows with n")
-        slope = (high_cost - low_cost) / (high - low)
-        reach = int((room - high_cost) / slope * 1.01) + 1 if slope > 0 else MAX_N
-        low, low_cost, high = high, high_cost, min(MAX_N, high + max(min(reach, 1023 * high), high // 16, 1))
-    secant = True
-    while (width := high - low) > 1:
-        share = (room - low_cost) / (high_cost - low_cost) if secant and low_cost < room < high_cost else 0.5
-        middle = min(high - 1, low + max(1, int(width * share)))
-        cost, fits = price(middle)
-        if fits:
-            low, low_cost = middle, cost
+        slope, stride = (cost - last_cost) / (n - last_n), abs(n - last_n)
+        last_n, last_cost, steps = n, cost, steps + 1
+        guess = n + int((room - cost) // slope) if slope > 0 else n + (8 * stride if fits else -8 * stride)
+        if high is None:
+            n = min(MAX_N, 1024 * low, max(guess, low + 1 if steps < SECANT_STEPS else 2 * low))
+        elif steps < SECANT_STEPS and low <= guess <= high:
+            n = max(low + 1, min(guess, high - 1))
         else:
-            high, high_cost = middle, cost
-        secant = high - low <= width // 2 or not secant
-    return low
+            n = (low + high) // 2

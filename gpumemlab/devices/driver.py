@@ -16,7 +16,7 @@ from typing import Any
 
 NO_LIBRARY, STUB_LIBRARY, NO_DEVICE = -1, 34, 100
 STACK_LIMIT, HEAP_LIMIT = 0, 2
-SM_COUNT, THREADS_PER_SM = 16, 39
+SM_COUNT, INTEGRATED, THREADS_PER_SM = 16, 18, 39
 
 
 def library() -> ctypes.CDLL | None:
@@ -57,8 +57,11 @@ def _entered(cuda: ctypes.CDLL, ordinal: int) -> Iterator[None]:
         cuda.cuDevicePrimaryCtxRelease_v2(ordinal)
 
 
-def own_context(ordinal: int) -> dict[str, int] | None:
-    """Free memory and limits as this process's context sees them; None where it has no context."""
+def own_context(ordinal: int, heap_made: bool = False) -> dict[str, int] | None:
+    """Free memory and limits as this process's context sees them; None where it has no context.
+
+    With `heap_made`, the heap's limit is 0 until a kernel has made the heap.
+    """
     if not (cuda := library()) or not _active(cuda, ordinal):
         return None
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
@@ -66,8 +69,14 @@ def own_context(ordinal: int) -> dict[str, int] | None:
         if cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)):
             return None
         stack, heap = (_read(cuda.cuCtxGetLimit, ctypes.c_size_t, limit) or 0 for limit in (STACK_LIMIT, HEAP_LIMIT))
+        # The driver refuses to touch the limit once the heap exists; otherwise this changes nothing.
+        heap *= bool(cuda.cuCtxSetLimit(HEAP_LIMIT, ctypes.c_size_t(heap))) if heap_made else 1
     sms, threads = (_read(cuda.cuDeviceGetAttribute, ctypes.c_int, a, ordinal) or 0 for a in (SM_COUNT, THREADS_PER_SM))
     return {"free": free.value, "total": total.value, "stack": stack, "heap": heap, "threads": sms * threads}
+
+
+def integrated(ordinal: int) -> bool:
+    return bool((cuda := library()) and _read(cuda.cuDeviceGetAttribute, ctypes.c_int, INTEGRATED, ordinal))
 
 
 def _listing() -> dict[str, Any]:

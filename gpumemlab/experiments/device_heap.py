@@ -15,6 +15,7 @@ from ..model.sizes import KiB, MiB, exact_size, format_size, round_up
 from .common import heap_probing
 from .common.definition import Experiment, Measurement, Parameters
 
+PROCESSES = 4
 CODE = """\
 // CUDA C++, before the first kernel that calls malloc
 cudaDeviceSetLimit(cudaLimitMallocHeapSize, {0});
@@ -86,8 +87,13 @@ def _least_limit(session: Session, threads: int, size: int, guess: int, fields: 
         trials.append(session.fresh(_trial, threads, size, guess))
 
 
-def _with_overhead(rules: HeapRules, trials: list[Trial]) -> HeapRules:
-    """A heap costs its limit and an overhead, in whole pages: keep the largest overhead that fits every trial."""
+def _with_overhead(session: Session, rules: HeapRules, trials: list[Trial]) -> HeapRules:
+    """A heap costs its limit and an overhead, in whole pages: keep the largest overhead that fits every trial.
+
+    A limit one step short of whole pages, as the default is, bounds it best.
+    """
+    if len(trials) < PROCESSES:
+        trials = [*trials, session.fresh(_trial, 1, 1, rules.default_bytes - rules.step_bytes)]
     spare = [trial.cost - trial.limit for trial in trials if trial.cost is not None]
     return rules.model_copy(update={"overhead_bytes": max(0, min(spare))})
 
@@ -117,7 +123,7 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
     if first.cost is None:
         found.skipped["heap cost"] = f"{session.busy or 'another process uses the GPU'}, which would falsify it"
     elif rules:
-        found.profile["heap"] = _with_overhead(rules, trials)
+        found.profile["heap"] = _with_overhead(session, rules, trials)
     shares = [row["usable_share"] for row in found.tables["capacity"]]
     found.summary.append(f"By block size, {min(shares):.0%} to {max(shares):.0%} of the default heap is usable.")
     found.advice = [
@@ -128,4 +134,4 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
     return found
 
 
-EXPERIMENT = Experiment("device-heap", "How large must the heap be for malloc in a kernel?", HeapParameters, measure, 3)
+EXPERIMENT = Experiment("device-heap", "How large must the heap be for malloc in a kernel?", HeapParameters, measure, PROCESSES)

@@ -44,12 +44,19 @@ def measure_launch(device: Device) -> LaunchRules:
     )
 
 
+def context_fields(device: Device) -> dict[str, Any]:
+    """Only a GPU's first context pays the whole price, so a later one's is not kept."""
+    startup = device.startup
+    first = device.alone() and not startup.other_bytes
+    return {"context_bytes": startup.context_bytes if first else None, "driver_reserve_bytes": startup.driver_reserve_bytes}
+
+
 def _measure(device: Device, parameters: LaunchParameters) -> Measurement:
     found, startup = Measurement(), device.startup
     parts = {"driver reserve": startup.driver_reserve_bytes, "other processes": startup.other_bytes or None}
     parts["context"] = startup.context_bytes
     found.findings = {"context_bytes": startup.context_bytes, "stack_threads": None}
-    found.profile = {"context_bytes": startup.context_bytes, "driver_reserve_bytes": startup.driver_reserve_bytes}
+    found.profile = context_fields(device)
     if startup.context_bytes is None:
         found.skipped["context"] = "there is no figure for free memory before the context"
     with found.step("first kernel and stack"):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .errors import OutOfMemory
-from .pool import UNLIMITED, Card, Pool, build_pool
+from .pool import UNLIMITED, Card, build_pool
 from .profile import Rules
 from .trace import Trace
 
@@ -18,14 +18,14 @@ class Replay:
     addresses: array[int]  # per block
     held: array[int]  # per block: the bytes that no other block can have
     first_refused: int | None
-    segments: list[array[int]]  # per layer, top first: (event, address, size or 0 on release) triples
+    segments: array[int]  # (event, address, size or 0 on release) triples
 
 
 class _Logged(dict[int, int]):
     """A pool's segments, with their history."""
 
-    def __init__(self, clock: array[int]) -> None:
-        self.clock, self.log = clock, array("q")
+    def __init__(self, clock: array[int], log: array[int]) -> None:
+        self.clock, self.log = clock, log
 
     def __setitem__(self, address: int, size: int) -> None:
         self.log.extend((len(self.clock), address, size))
@@ -40,12 +40,8 @@ def replay(trace: Trace, allocators: Mapping[str, Rules], name: str, regions: li
     """After the first refusal the card is unlimited, so the peak says what the trace would need."""
     card = Card(regions or [UNLIMITED])
     pool = build_pool(allocators, name, card)
-    played = Replay(array("q"), array("q"), array("q"), None, [])
-    layer: Pool | Card = pool
-    while isinstance(layer, Pool):
-        layer.segments = logged = _Logged(played.used)
-        played.segments.append(logged.log)
-        layer = layer.source
+    played = Replay(array("q"), array("q"), array("q"), None, array("q"))
+    pool.segments = _Logged(played.used, played.segments)
 
     sizes, addresses, held, used = trace.sizes, played.addresses, played.held, played.used
     allocate, free, blocks = pool.allocate, pool.free, pool.blocks

@@ -13,7 +13,6 @@ from .errors import InputError, unknown
 from .sizes import format_size, parse_size
 
 ALLOCATORS = ("malloc", "managed", "async", "pinned", "cupy-pool", "torch")
-MAX_YAML_BYTES = 16 << 20
 
 
 def allocator_name(name: object) -> str:
@@ -52,6 +51,8 @@ class Schema(BaseModel):
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, Mapping):
+            return data
+        if data.keys() <= cls.__pydantic_fields__.keys():
             return data
         clean = {str(key).strip().lower().replace("-", "_").replace(" ", "_"): v for key, v in data.items()}
         if len(clean) < len(data):
@@ -101,39 +102,3 @@ def read_bytes(path: Path, limit: int) -> bytes:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     raise InputError(f"{path} is over the limit of {format_size(limit)}")
-
-
-def read_yaml(path: Path) -> Any:
-    """A YAML file as text, lists and mappings only, so that `010` and `1:30` keep their meaning."""
-    import yaml
-
-    def mapping(loader: Any, node: Any) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        seen = set()
-        for key_node, value_node in node.value:
-            key, value = str(key_node.value), loader.construct_object(value_node, deep=True)
-            if key in seen:
-                raise InputError(f"{path}, line {key_node.start_mark.line + 1}: '{key}' is given twice")
-            seen.add(key)
-            if key == "<<" and isinstance(value, dict):
-                merged = value
-            elif value not in ("", "null", "~"):
-                found[key] = value
-        return merged | found
-
-    class Loader(yaml.CBaseLoader):
-        pass
-
-    Loader.add_constructor("tag:yaml.org,2002:map", mapping)
-    data = read_bytes(path, MAX_YAML_BYTES)
-    try:
-        depth = 0
-        for event in yaml.parse(data, Loader):  # libyaml recurses on the C stack when it builds nodes
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > 20:
-                raise InputError(f"{path} is nested over 20 levels deep")
-        return yaml.load(data, Loader)
-    except yaml.YAMLError as error:
-        detail = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise InputError(f"{path} is not valid YAML (indent with spaces, not tabs): {detail}") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from decimal import Decimal
+from functools import lru_cache
 
 from .errors import InputError
 
@@ -28,7 +29,16 @@ def parse_size(value: object) -> int:
 
     pydantic's ByteSize would read `1,5 GiB` as one byte and `4.1 GB` a byte short.
     """
-    text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), str(value).strip().lower()[:80])
+    if type(value) is int and 0 <= value <= MAX_BYTES:
+        return value
+    return _parse_text(str(value))
+
+
+@lru_cache(4096)
+def _parse_text(value: str) -> int:
+    if len(value) < 16 and value.isascii() and value.isdigit():
+        return int(value)
+    text = _GROUPED.sub(lambda found: re.sub(r"\D", "", found[0]), value.strip().lower()[:80])
     if text.startswith("-"):
         raise InputError(f"size {value!r} is negative")
     match = _NUMBER.fullmatch(text)

@@ -1,1 +1,1 @@
-"""Results and profiles on disk."""
+"""Results, profiles and the user's input files on disk."""

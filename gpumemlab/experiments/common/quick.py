@@ -7,7 +7,7 @@ from ...devices.session import Session
 from ...devices.targets import Target
 from ...model.profile import Profile, Rules
 from .. import device_heap
-from ..launch_cost import measure_launch
+from ..launch_cost import context_fields, measure_launch
 from .definition import Measurement, measured_profile
 from .filling import measure_regions
 from .holding import steady
@@ -22,15 +22,13 @@ def _measure(device: Device, allocator: str) -> Measurement:
         found.profile |= measure_regions(device, rules)[1]
     with found.step("launch"):
         found.profile["launch"] = steady(device, lambda: measure_launch(device))
-    if device.alone():
-        startup = device.startup
-        found.profile |= {"context_bytes": startup.context_bytes, "driver_reserve_bytes": startup.driver_reserve_bytes}
+    found.profile |= context_fields(device)
     found.profile["allocators"] = known
     return found
 
 
 def quick_profile(target: Target, allocator: str, heap: bool) -> Profile:
-    with Session(target, preload=[__name__]) as session:
+    with Session(target, processes=1 + heap * device_heap.PROCESSES, preload=[__name__]) as session:
         fields = session.fresh(_measure, allocator).profile
         if heap:
             fields |= device_heap.measure(session, device_heap.HeapParameters(block_sizes=[16, 4096])).profile

@@ -1,0 +1,75 @@
+"""Writes that happen whole or not at all."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..model.errors import InputError
+
+PARTIAL = ".partial-"
+
+
+def writable_folder(path: str | Path) -> Path:
+    """Make the folder and prove that it takes a file, before any work is done for it."""
+    folder = Path(path).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (probe := _partial(folder / "probe")).write_bytes(b".")
+    except (OSError, ValueError) as error:
+        problem = "it is a file" if os.path.isfile(folder) else getattr(error, "strerror", error)
+        raise InputError(f"cannot write to the folder {path}: {problem}") from None
+    probe.unlink()
+    return folder
+
+
+def new_name(stem: str) -> str:
+    """Sorts by time, and never repeats."""
+    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(PARTIAL + secrets.token_hex(6))
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = _partial(path)
+    try:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_folder(path: Path, files: Mapping[str, bytes]) -> Path:
+    """A new folder; one that holds something is never replaced."""
+    (partial := _partial(path)).mkdir(parents=True)
+    try:
+        for name, content in files.items():
+            (partial / Path(name).name).write_bytes(content)
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return path
+
+
+def csv_bytes(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
+    """One line a row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows([_inert(cell) if type(cell) is str else cell for cell in row] for row in rows)
+    return text.getvalue().encode()
+
+
+def _inert(cell: str) -> str:
+    if cell.isalnum():
+        return cell
+    cell = " ".join(cell.split())
+    return "'" + cell if cell.startswith(("=", "+", "-", "@")) else cell
