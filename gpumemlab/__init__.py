@@ -1,5 +1,6 @@
 """Measure a GPU's allocation rules, and predict what will fit."""
 
+import builtins
 from importlib import import_module
 
 __version__ = "0.1.0"
@@ -10,7 +11,10 @@ _HOMES = {
     "advice.explain": "explain",
     "advice.fit": "fit",
     "advice.release": "release",
-    "api.predict": "cost ledger plan profile record",
+    "api.accounting": "ledger",
+    "api.costing": "cost record",
+    "api.planning": "plan",
+    "api.profiles": "profile",
     "api.result": "open_result",
     "api.explore": "explore page_map what_if_heap what_if_plan what_if_request",
     "api.magic": "load_ipython_extension",
@@ -35,3 +39,7 @@ def __dir__() -> list[str]:
 
 def _experiments() -> list[str]:
     return [name.replace("-", "_") for name in import_module(f"{__name__}.experiments").NAMES]
+
+
+if hasattr(builtins, "get_ipython") and (_shell := builtins.get_ipython()):
+    import_module(f"{__name__}.api.magic").load_ipython_extension(_shell)

@@ -53,7 +53,9 @@ def buffers(plan: Plan, n: int, ordinal: int) -> Iterator[dict[str, Any]]:
         if not size:
             return cupy.empty(0, cupy.uint8)
         memory = take(padded(size, alignment))
-        return cupy.ndarray(size, cupy.uint8, memory + round_up(memory.ptr, max(alignment, BASE_ALIGNMENT)) - memory.ptr)
+        return cupy.ndarray(
+            size, cupy.uint8, memory + round_up(memory.ptr, max(alignment, BASE_ALIGNMENT)) - memory.ptr
+        )
 
     def give_back() -> None:
         for held in arrays.values():

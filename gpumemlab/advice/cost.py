@@ -74,7 +74,9 @@ class Cost:
     def _split(self) -> tuple[dict[str, int], list[dict[str, int]]]:
         live = live_blocks(self.trace, self.peak_event)
         live = live[numpy.asarray(self.played.held)[live] > 0]
-        sizes, held, addresses = (numpy.asarray(v)[live] for v in (self.trace.sizes, self.played.held, self.played.addresses))
+        sizes, held, addresses = (
+            numpy.asarray(v)[live] for v in (self.trace.sizes, self.played.held, self.played.addresses)
+        )
         rounded = -(-sizes // self.rules.granule_bytes) * self.rules.granule_bytes
         waste, tails, cache = (held - sizes).astype(float), int((held - rounded).sum()), 0
         if segments := self._segments():

@@ -32,7 +32,10 @@ REMEDIES = {
         "Raise cudaLimitMallocHeapSize before the first launch, or replace nested sorts with CUB's segmented sort.",
         "device-heap",
     ),
-    "host-memory": ("Use less host or pinned memory, or give the job more RAM; the GPU's is not at fault.", "allocation-sweep"),
+    "host-memory": (
+        "Use less host or pinned memory, or give the job more RAM; the GPU's is not at fault.",
+        "allocation-sweep",
+    ),
     "spill": ("Size the job to the card: Windows and WSL hide the overflow in slow host memory.", "decreasing-block"),
     "unknown": (COLLECT, "launch-cost"),
 }
@@ -42,7 +45,9 @@ LIMITS = {
     "rmm": "the pool's maximum_pool_size, or the limiting adaptor",
     "xla": "XLA_PYTHON_CLIENT_MEM_FRACTION in JAX, memory_limit in TensorFlow; if it is the whole card, ask for less",
 }
-_ON_HOST = re.compile(r"_host_bfc|allocator\(?(?:mkl)?cpu|cudahostalloc|cudamallochost|cumemhostalloc|pin_memory|pinned")
+_ON_HOST = re.compile(
+    r"_host_bfc|allocator\(?(?:mkl)?cpu|cudahostalloc|cudamallochost|cumemhostalloc|pin_memory|pinned"
+)
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,11 @@ def _judge(message: Message) -> tuple[str, str]:
         return "host-memory", "The allocation that failed was of host memory (RAM), pinned or plain."
     if library == "thrust" and "bad_alloc" not in message.before[-80:]:
         return "device-heap", "Thrust, called inside a kernel, could not get its scratch space from the device heap."
-    if library == "plain" and message.text.startswith("bad_alloc") and not re.search("thrust|rmm|cuda|hip|out_?of", near):
+    if (
+        library == "plain"
+        and message.text.startswith("bad_alloc")
+        and not re.search("thrust|rmm|cuda|hip|out_?of", near)
+    ):
         return "host-memory", "A plain std::bad_alloc comes from the host's operator new."
     if library == "rmm" and message.text.startswith("exceededmemorylimit"):
         return "cap", "RMM's limiting adaptor refused the request at its limit."
@@ -106,7 +115,10 @@ def _judge(message: Message) -> tuple[str, str]:
         return "fragmentation", f"{size(request)} was refused with {size(limit - live)} of the pool unused."
     if not total or "free" not in figures or reserved is None or live is None:
         held = f" with {size(reserved)} in the pool, cache included" if reserved is not None else ""
-        return "unknown", f"{size(request)} was refused{held}; the message does not say what was free or who held the rest."
+        return (
+            "unknown",
+            f"{size(request)} was refused{held}; the message does not say what was free or who held the rest.",
+        )
     return _share_out(message, request, total, figures["free"], live, reserved)
 
 

@@ -69,7 +69,9 @@ def take_ledger(gpu: Target, profile: Profile | None) -> tuple[int | None, dict[
         parts["this context"] = profile.context_bytes - profile.launch.default_stack_bytes * context["threads"]
     elif own is not None:
         parts["this context"] = own - sum(mine.values())
-        notes.append("This context includes allocations outside the pools; `gpumemlab run` on an idle GPU separates them.")
+        notes.append(
+            "This context includes allocations outside the pools; `gpumemlab run` on an idle GPU separates them."
+        )
     return _closed(total, parts | mine, free, notes)
 
 

@@ -130,7 +130,9 @@ class Plan:
             return least
         first, *rest = self._regions
         runs = self.runs(self.shown_n)
-        return 1 + largest_n(lambda more: (0, not pack(self.profile.allocators, self.allocator, [first + more, *rest], runs).fits), 0)
+        return 1 + largest_n(
+            lambda more: (0, not pack(self.profile.allocators, self.allocator, [first + more, *rest], runs).fits), 0
+        )
 
     @cached_property
     def buffers(self) -> list[dict[str, Any]]:

@@ -82,7 +82,9 @@ class Demand:
         if len(set(self._names)) < len(buffers):
             raise InputError(f"buffers: the name {Counter(self._names).most_common(1)[0][0]!r} is given twice")
         self._sizes = [(buffer.size, buffer.size_per_item) for buffer in buffers]
-        self._counts = [(b.count if b.count is not None else int(b.count_per_item is None), b.count_per_item or 0) for b in buffers]
+        self._counts = [
+            (b.count if b.count is not None else int(b.count_per_item is None), b.count_per_item or 0) for b in buffers
+        ]
         self._fixed = [buffer.alignment for buffer in buffers], [buffer.host_copy for buffer in buffers]
         pairs = zip(self._sizes, self._counts, strict=True)
         grows = any((size[1] and any(count)) or (count[1] and any(size)) for size, count in pairs)

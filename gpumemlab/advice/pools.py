@@ -48,7 +48,11 @@ class Pools:
             with cupy.cuda.Device(self.ordinal):
                 pool, plans = cupy.get_default_memory_pool(), cupy.fft.config.get_plan_cache().get_curr_memsize()
                 plans = min(plans, pool.used_bytes())  # their work areas come from the pool
-                found |= {"CuPy live": pool.used_bytes() - plans, "CuPy cached": pool.free_bytes(), "cuFFT plans": plans}
+                found |= {
+                    "CuPy live": pool.used_bytes() - plans,
+                    "CuPy cached": pool.free_bytes(),
+                    "cuFFT plans": plans,
+                }
         if self.torch:
             live = self.torch.cuda.memory_allocated(self.ordinal)
             found |= {"PyTorch live": live, "PyTorch cached": self.torch.cuda.memory_reserved(self.ordinal) - live}

@@ -1,1 +1,1 @@
-"""Notebooks run headless: the runner, sweeps and reports."""
+"""Headless runs: papermill, Dask and the HTML site."""

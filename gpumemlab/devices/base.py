@@ -104,3 +104,8 @@ class Device(ABC):
         start = self.startup.free_bytes
         if self.busy and self.free_memory() - size < start - start // SHARED_FRACTION:
             self.require_fill()
+
+
+def free_at_start(device: Device) -> int:
+    """What a new process finds free."""
+    return device.startup.free_bytes

@@ -70,14 +70,17 @@ def resolve(device: object = "auto") -> Target:
     if isinstance(device, Target):
         return device
     text = str(device).strip()
-    name = text.lower()
-    if name.startswith("sim:"):
+    if text.lower().startswith("sim:"):
         return _simulated(text[4:])
-    if name != "auto" and not name.startswith(("cuda", "gpu-", "mig-")):
-        raise unknown("device", text, ["auto", "cuda:0", *SIMULATED])
     gpus = visible_gpus()
-    if name == "auto":
-        return gpus[driver.current_ordinal() or 0] if gpus else _simulated("h100", NO_GPU)
+    return gpus[driver.current_ordinal() or 0] if gpus and text.lower() == "auto" else pick_gpu(text, gpus)
+
+
+def pick_gpu(text: str, gpus: list[Target]) -> Target:
+    if (name := text.lower()) == "auto":
+        return gpus[0] if gpus else _simulated("h100", NO_GPU)
+    if not name.startswith(("cuda", "gpu-", "mig-")):
+        raise unknown("device", text, ["auto", "cuda:0", *SIMULATED])
     matches = [
         gpu
         for gpu in gpus
@@ -86,7 +89,7 @@ def resolve(device: object = "auto") -> Target:
     ]
     if len(matches) != 1:
         seen = ", ".join(f"cuda:{gpu.ordinal} ({gpu.uuid})" for gpu in gpus) or "no NVIDIA GPU; try sim:h100"
-        raise InputError(f"device {text!r} is not one GPU of this machine, which shows {seen}")
+        raise InputError(f"device {text!r} does not name one GPU; there is {seen}")
     return matches[0]
 
 

@@ -108,10 +108,14 @@ def _measure(device: Device, parameters: SweepParameters) -> Measurement:
 
 def _sentence(name: str, rules: Rules, rows: list[Row]) -> str:
     memory = "host memory" if name == "pinned" else "memory"
-    text = f"{name} rounds to {exact_size(rules.granule_bytes)} and takes {memory} in {exact_size(rules.page_bytes)} pages"
+    text = (
+        f"{name} rounds to {exact_size(rules.granule_bytes)} and takes {memory} in {exact_size(rules.page_bytes)} pages"
+    )
     if not rows:
         return text + "."
-    worst = max(rows, key=lambda row: (row["cost_bytes"] - row["size_bytes"]) * (1 - row["size_bytes"] / row["cost_bytes"]))
+    worst = max(
+        rows, key=lambda row: (row["cost_bytes"] - row["size_bytes"]) * (1 - row["size_bytes"] / row["cost_bytes"])
+    )
     return f"{text}; a request of {exact_size(worst['size_bytes'])} costs {format_size(worst['cost_bytes'])}."
 
 

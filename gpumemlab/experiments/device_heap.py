@@ -68,7 +68,9 @@ def _survey(device: Device, parameters: HeapParameters) -> tuple[Measurement, di
     return found, fields, Trial(default, failed, cost if alone else None)
 
 
-def _least_limit(session: Session, threads: int, size: int, guess: int, fields: dict[str, int], first: Trial) -> list[Trial]:
+def _least_limit(
+    session: Session, threads: int, size: int, guess: int, fields: dict[str, int], first: Trial
+) -> list[Trial]:
     """Try the guess and its neighbour; only a wrong guess needs more, by doubling steps and then bisection."""
     step, minimum = fields["step_bytes"], fields["minimum_bytes"]
     trials, stride = [first], step
@@ -116,7 +118,9 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
         proof = "it is the driver's minimum" if at_minimum else f"{exact_size(fields['step_bytes'])} less fails"
         price = "" if least.cost is None else f" It costs {format_size(least.cost)} of device memory."
         found.findings["least_heap_bytes"] = least.limit
-        found.summary.append(f"The least limit that serves them all is {least.limit:,} B: it passes, and {proof}.{price}")
+        found.summary.append(
+            f"The least limit that serves them all is {least.limit:,} B: it passes, and {proof}.{price}"
+        )
         found.code = CODE.format(least.limit)
     for trial in sorted(trials, key=lambda trial: trial.limit):
         found.add("limits", heap_bytes=trial.limit, failed_threads=trial.failed, cost_bytes=trial.cost)
@@ -134,4 +138,6 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
     return found
 
 
-EXPERIMENT = Experiment("device-heap", "How large must the heap be for malloc in a kernel?", HeapParameters, measure, PROCESSES)
+EXPERIMENT = Experiment(
+    "device-heap", "How large must the heap be for malloc in a kernel?", HeapParameters, measure, PROCESSES
+)

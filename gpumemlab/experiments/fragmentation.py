@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from ..devices.base import Device
+from ..devices.base import Device, free_at_start
 from ..devices.session import Session
 from ..model.errors import unknown
 from ..model.profile import Rules
@@ -119,15 +119,13 @@ def _most(trace: Trace, rules: Rules) -> int:
     return blocks + 4 * max(rules.page_bytes, rules.medium_page_bytes)
 
 
-def _add_blocks(found: Measurement, allocator: str, pattern: str, trace: Trace, addresses: list[int], page: int) -> None:
+def _add_blocks(
+    found: Measurement, allocator: str, pattern: str, trace: Trace, addresses: list[int], page: int
+) -> None:
     origin = min(addresses) // page * page if allocator != "async" else min(addresses)
     for block, (born, died) in enumerate(zip(*trace.lifetimes(), strict=True)):
         place = {"size_bytes": trace.sizes[block], "offset_bytes": addresses[block] - origin}
         found.add("blocks", allocator=allocator, pattern=pattern, **place, born=born, died=died)
-
-
-def _free_at_start(device: Device) -> int:
-    return device.startup.free_bytes
 
 
 def measure(session: Session, parameters: FragmentationParameters) -> Measurement:
@@ -149,7 +147,7 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
     else:
         found.summary.append("Freeing everything, and emptying the pool, gave every byte back: a retry starts clean.")
     if session.alone() and session.startup and left:
-        lost = session.startup.free_bytes - session.fresh(_free_at_start)
+        lost = session.startup.free_bytes - session.fresh(free_at_start)
         if session.alone():
             found.add("exit", held_bytes=left, lost_bytes=lost)
             outcome = f"{lost:,} B less free" if lost else "all of it free again"
@@ -162,7 +160,9 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
 
 
 def _sentence(row: dict[str, Any], parameters: FragmentationParameters) -> str:
-    what = f"every other {exact_size(parameters.block_size)} block" if row["pattern"] == "every-other" else row["pattern"]
+    what = (
+        f"every other {exact_size(parameters.block_size)} block" if row["pattern"] == "every-other" else row["pattern"]
+    )
     text = f"{row['allocator']}, {what}: {format_size(row['freed_bytes'])} freed, "
     text += f"{format_size(row['returned_bytes'])} returned"
     if row["largest_block_bytes"] is not None:

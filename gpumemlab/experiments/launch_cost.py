@@ -40,7 +40,10 @@ def measure_launch(device: Device) -> LaunchRules:
     threads = max(0, round((loaded - device.free_memory()) / STACK_RISE))
     device.set_limit("stack", default)
     return LaunchRules(
-        stack_threads=threads, default_stack_bytes=default, stack_step_bytes=step, first_kernel_bytes=max(0, start - loaded)
+        stack_threads=threads,
+        default_stack_bytes=default,
+        stack_step_bytes=step,
+        first_kernel_bytes=max(0, start - loaded),
     )
 
 
@@ -48,7 +51,10 @@ def context_fields(device: Device) -> dict[str, Any]:
     """Only a GPU's first context pays the whole price, so a later one's is not kept."""
     startup = device.startup
     first = device.alone() and not startup.other_bytes
-    return {"context_bytes": startup.context_bytes if first else None, "driver_reserve_bytes": startup.driver_reserve_bytes}
+    return {
+        "context_bytes": startup.context_bytes if first else None,
+        "driver_reserve_bytes": startup.driver_reserve_bytes,
+    }
 
 
 def _measure(device: Device, parameters: LaunchParameters) -> Measurement:

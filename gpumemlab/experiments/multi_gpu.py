@@ -48,7 +48,9 @@ def _measure(device: Device, parameters: MultiParameters, own: int, gpus: list[T
         )
         found.advice.append("Choose “Disable multi-GPU mode” (SLI) in the NVIDIA control panel, then run this again.")
     elif len(devices) > 1:
-        found.summary.append(f"The {len(devices)} GPUs are independent: an allocation lowers only its own GPU's memory.")
+        found.summary.append(
+            f"The {len(devices)} GPUs are independent: an allocation lowers only its own GPU's memory."
+        )
     else:
         found.summary.append("Cannot tell: only one GPU could be measured.")
     found.advice.append("Name a GPU by its UUID: CUDA's ordinals follow CUDA_VISIBLE_DEVICES, and nvidia-smi's do not.")

@@ -11,7 +11,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from .errors import InputError, Skipped
 from .heap import HeapRules
-from .schema import AllocatorName, Schema, read_bytes
+from .reading import read_bytes
+from .schema import AllocatorName, Schema
 from .sizes import MiB, round_up
 
 FORMAT_VERSION = 1

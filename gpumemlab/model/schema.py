@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from .errors import InputError, unknown
-from .sizes import format_size, parse_size
+from .sizes import parse_size
 
 ALLOCATORS = ("malloc", "managed", "async", "pinned", "cupy-pool", "torch")
 
@@ -91,14 +90,3 @@ def _place(data: Any, location: tuple[int | str, ...]) -> list[str]:
 
 def _get(data: Any, key: str) -> Any:
     return {str(k).lower(): v for k, v in data.items()}.get(key) if isinstance(data, Mapping) else None
-
-
-def read_bytes(path: Path, limit: int) -> bytes:
-    """A file's content, refused when it is over `limit`."""
-    try:
-        with path.open("rb") as file:
-            if path.stat().st_size <= limit and len(data := file.read(limit + 1)) <= limit:
-                return data
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    raise InputError(f"{path} is over the limit of {format_size(limit)}")

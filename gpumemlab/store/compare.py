@@ -60,7 +60,9 @@ def _read(source: str | Path) -> tuple[Profile | None, dict[tuple[str, str], Rec
     return Profile.merged(parts) if parts else None, {(r.experiment, setting(r)): r for r in records}
 
 
-def _figures(profile: Profile | None, records: dict[tuple[str, str], Record], shared: set[tuple[str, str]]) -> dict[str, Any]:
+def _figures(
+    profile: Profile | None, records: dict[tuple[str, str], Record], shared: set[tuple[str, str]]
+) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     if profile:
         # Defaults count as values, except where the whole section was not measured.
@@ -73,7 +75,10 @@ def _figures(profile: Profile | None, records: dict[tuple[str, str], Record], sh
         record = records[key]
         name = record.experiment + (f"[{number}]" if sum(other[0] == key[0] for other in shared) > 1 else "")
         figures[f"{name}.failed"] = record.status == "failed"
-        chancy = record.experiment == "fragmentation" and record.parameters.get("patterns", [""])[0] in ("churn", "pinning")
+        chancy = record.experiment == "fragmentation" and record.parameters.get("patterns", [""])[0] in (
+            "churn",
+            "pinning",
+        )
         for finding, value in flatten(record.findings).items():
             tied = finding.startswith(("cupy-pool.", "torch.")) and (chancy or finding.endswith("largest_block_bytes"))
             if not tied and (value is not None or finding == "independent"):
@@ -95,5 +100,7 @@ def compare(a: str | Path, b: str | Path) -> Comparison:
     for side, own, other, records in ("A", old, new, records_a), ("B", new, old, records_b):
         alone = {".".join(name.split(".")[:2]) for name in own if name not in other}
         if alone := alone | {key[0] for key in records if key not in shared}:
-            found.notes.append(f"Cannot tell, as only {side} has them with these parameters: {', '.join(sorted(alone))}.")
+            found.notes.append(
+                f"Cannot tell, as only {side} has them with these parameters: {', '.join(sorted(alone))}."
+            )
     return found

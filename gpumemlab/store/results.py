@@ -18,7 +18,8 @@ from pydantic import Field
 from .. import __version__
 from ..model.errors import InputError
 from ..model.profile import Profile, check_version
-from ..model.schema import Schema, read_bytes
+from ..model.reading import read_bytes
+from ..model.schema import Schema
 from ..model.sizes import MiB
 from .files import PARTIAL, new_name, write_folder
 
@@ -79,12 +80,17 @@ class Record(Schema):
         data = self.model_dump() | {"profile": self.profile and json.loads(self.profile.to_json())}
         return json.dumps(data, indent=1, ensure_ascii=False).encode() + b"\n"
 
-    def left_out(self) -> list[str]:
-        """The skipped steps, one sentence for each reason."""
+    def lines(self) -> list[str]:
+        """A heading that says whether it was measured, the findings, and the skipped steps by reason."""
         steps: dict[str, list[str]] = {}
         for step, reason in self.skipped.items():
             steps.setdefault(reason, []).append(step)
-        return [f"Skipped {'; '.join(names)}: {reason}." for reason, names in steps.items()]
+        return [
+            f"{self.experiment} on {self.provenance.gpu} ({self.origin})",
+            *([] if self.status == "ok" else [f"{self.status.capitalize()}: {self.reason}."]),
+            *self.summary,
+            *(f"Skipped {'; '.join(names)}: {reason}." for reason, names in steps.items()),
+        ]
 
 
 @dataclass(frozen=True)

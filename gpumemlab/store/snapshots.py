@@ -10,12 +10,12 @@ from typing import Any, NoReturn
 
 from ..model.errors import InputError
 from ..model.replay import Replay
-from ..model.schema import read_bytes
+from ..model.reading import read_bytes
 from ..model.sizes import MAX_BYTES, GiB, round_up
 from ..model.trace import Trace
 
 MAX_FILE_BYTES = GiB
-GRANULE = 512  # PyTorch's; a history holds only the requested sizes
+GRANULE, PAGE = 512, 2 << 20  # PyTorch's; a history holds only the requested sizes
 GROWS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..model.errors import InputError
-from ..model.schema import read_bytes
+from ..model.reading import read_bytes
 from ..model.sizes import MiB
 
 MAX_BYTES = 32 * MiB

@@ -1,1 +1,1 @@
-"""Plots and widgets."""
+"""Plots, HTML and widgets."""
