@@ -36,12 +36,20 @@ def run(arguments: Namespace) -> Answer:
         print(target.note, file=sys.stderr)
 
     def text() -> str:
-        blocks = ["\n  ".join([*record.lines(), *record.code.splitlines()]) for record in done.records]
+        blocks = [
+            "\n  ".join([*record.lines(), *(f"  {line}" for line in record.code.splitlines() if line)])
+            for record in done.records
+        ]
         paths = [f"Profile: {done.profile}"] * bool(done.profile) + [f"Report:  {done.report}"]
         return "\n\n".join([*filter(None, [target.note]), *blocks, "\n".join(paths)])
 
     shown = {"status", "reason", "findings", "skipped", "summary", "seconds"}
-    data = {"report": done.report, "profile": done.profile, "folder": done.folder, "simulated": target.simulated}
+    data: dict[str, Any] = {
+        "report": done.report,
+        "profile": done.profile,
+        "folder": done.folder,
+        "simulated": target.simulated,
+    }
     data |= {"device": target.spec, "experiments": {r.experiment: r.model_dump(include=shown) for r in done.records}}
     failed = any(record.status == "failed" for record in done.records)
     return Answer(text, lambda: data, INTERRUPTED if done.interrupted else int(failed))

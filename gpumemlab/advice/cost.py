@@ -111,7 +111,8 @@ class Cost:
         extra = f" ({self.peak_bytes / self.requested_peak_bytes - 1:+.1%})" if self.requested_peak_bytes else ""
         lines = [
             f"With {self.allocator}, the trace's {len(self.trace.events):,} events cost {self.peak_bytes:,} B "
-            f"({format_size(self.peak_bytes)}) at the peak, for a peak request of {self.requested_peak_bytes:,} B{extra}."
+            f"({format_size(self.peak_bytes)}) at the peak, "
+            f"for a peak request of {self.requested_peak_bytes:,} B{extra}."
         ]
         if refused := self.first_refused:
             lines.append(

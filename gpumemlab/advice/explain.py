@@ -91,7 +91,7 @@ def _judge(message: Message) -> tuple[str, str]:
     if (
         library == "plain"
         and message.text.startswith("bad_alloc")
-        and not re.search("thrust|rmm|cuda|hip|out_?of", near)
+        and not re.search("thrust|rmm|cuda|hip|temporary|out_?of", near)
     ):
         return "host-memory", "A plain std::bad_alloc comes from the host's operator new."
     if library == "rmm" and message.text.startswith("exceededmemorylimit"):

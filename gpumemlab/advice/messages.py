@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from ..model.sizes import MiB, round_up
 
 WHOLE_CHARACTERS, WINDOW, MAX_WINDOWS = 200_000, 4000, 50
-_CLUES = ("out of mem", "out_of_mem", "to allocate", "bad_alloc", "temporary_buffer", "oom when", "oom-kill", "_failed")
+# Each message has several, so that one survives a wrap.
+_CLUES = (
+    "out of mem,outofmem,out_of_mem,to allocate,total capac,so far,bad_alloc,temporary_buffer,oom when,oom-kill,_failed"
+)
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}m")
 _PREFIX = re.compile(
     r"""^(?:[ \t]*(?:
@@ -88,7 +91,7 @@ def _windows(log: str) -> Iterator[str]:
         yield log
         return
     lower, places = log.encode("ascii", "replace").lower(), []
-    for clue in _CLUES:
+    for clue in _CLUES.split(","):
         end = len(lower)
         for _ in range(MAX_WINDOWS):
             if (place := lower.rfind(clue.encode(), 0, end)) < 0:

@@ -66,8 +66,11 @@ class Plan:
             return blocks
         at = self._fft_at or n
         areas = [self.fft_work(f.length, f.batch_at(at)) * f.batch_at(n) // f.batch_at(at) for f in ffts]
-        more = [f.name for f in ffts], areas, [1] * len(ffts), [1] * len(ffts), [False] * len(ffts)
-        return Blocks(*([*column, *extra] for column, extra in zip(blocks, more, strict=True)))
+        for fft, area in zip(ffts, areas, strict=True):
+            blocks = Blocks._make(
+                [*column, more] for column, more in zip(blocks, (fft.name, area, 1, 1, False), strict=True)
+            )
+        return blocks
 
     def runs(self, n: int) -> list[tuple[int, int]]:
         """The (size, count) requests, in order."""

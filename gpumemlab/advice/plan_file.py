@@ -97,7 +97,7 @@ class Demand:
         if not self._function:
             sizes = [base + each * n for base, each in self._sizes]
             return Blocks(self._names, sizes, [base + each * n for base, each in self._counts], *self._fixed)
-        given = self._function(n)
+        given: Any = self._function(n)
         named = isinstance(given, Mapping)
         sizes = list(given.values() if isinstance(given, Mapping) else given if _is_listing(given) else [given])
         if len(sizes) > MAX_BUFFERS:

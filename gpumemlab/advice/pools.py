@@ -43,7 +43,7 @@ class Pools:
         self.torch: Any = torch if torch and torch.cuda.is_initialized() else None
 
     def holdings(self) -> dict[str, int]:
-        found = {}
+        found: dict[str, int] = {}
         if cupy := self.cupy:
             with cupy.cuda.Device(self.ordinal):
                 pool, plans = cupy.get_default_memory_pool(), cupy.fft.config.get_plan_cache().get_curr_memsize()

@@ -39,7 +39,8 @@ class Cost(advice.Cost, Shown):
     simulated = False
 
     def plot(self) -> Picture:
-        title = f"A peak request of {format_size(self.requested_peak_bytes)} costs {format_size(self.peak_bytes)} with {self.allocator}"
+        title = f"A peak request of {format_size(self.requested_peak_bytes)}"
+        title += f" costs {format_size(self.peak_bytes)} with {self.allocator}"
         series = {"cost": self.used, "requested": self.requested}
         return _timeline(series, title, f"{self.origin.capitalize()}: {self.gpu}", self.played.first_refused)
 

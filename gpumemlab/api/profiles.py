@@ -24,9 +24,10 @@ def profile(device: object = "auto", allocator: str = "malloc", heap: bool = Fal
 
 def _for_gpu(gpu: Target, allocator: str, heap: bool) -> Profile:
     stored = stored_profile(gpu.uuid, gpu.driver)
-    if stored and allocator in stored.allocators and stored.launch and (stored.heap or not heap):
-        if stored.withheld_bytes is not None or _busy(gpu):  # else now is the chance to fill it once
-            return stored
+    covers = stored and allocator in stored.allocators and stored.launch and (stored.heap or not heap)
+    # A GPU that was too busy to be filled is measured again once it is not.
+    if stored and covers and (stored.withheld_bytes is not None or _busy(gpu)):
+        return stored
     from ..experiments.common.quick import quick_profile
 
     return keep_profile(quick_profile(gpu, allocator, heap and not (stored and stored.heap)))

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 def new_record(
     experiment: Experiment, target: Target, parameters: Parameters, versions: Mapping[str, str], **fields: Any
 ) -> Record:
-    basis = target.profile and (target.profile.source or f"a {target.profile.origin} profile")
+    basis = target.profile.source or f"a {target.profile.origin} profile" if target.profile else None
     # A profile's folder is nobody else's business, and results get published.
     custom = target.simulated and target.spec not in SIMULATED
     return Record(
@@ -97,10 +97,12 @@ class Result:
 
     def plot(self, name: str | None = None) -> Picture:
         """A matplotlib figure of the named plot, or of all of them."""
-        from ..views.style import Picture, finish
+        from ..views.plots import TALL
+        from ..views.style import HEIGHT, Picture, finish
 
         plots = self._plots(name)
-        picture = Picture(f"{self.record.origin.capitalize()}: {self.record.provenance.gpu}", len(plots) or 1)
+        height = max((TALL.get(name, HEIGHT) for name in plots), default=1)
+        picture = Picture(f"{self.record.origin.capitalize()}: {self.record.provenance.gpu}", len(plots) or 1, height)
         for ax, (draw, tables) in zip(picture.axes, plots.values(), strict=False):
             draw(*(self.tables[table] for table in tables), ax)
         if not plots:

@@ -7,11 +7,10 @@ import ipaddress
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import dask
 from distributed import Client, LocalCluster, Scheduler, Security, Worker
 
 from ..devices.targets import require_cupy, visible_gpus
@@ -80,7 +79,8 @@ def connect(address: str, tls: Tls) -> Iterator[Client]:
         try:
             yield client
         finally:
-            client.close(timeout=CONNECT_SECONDS) if client.status == "running" else None
+            with suppress(TimeoutError):
+                client.close(timeout=CONNECT_SECONDS)
 
 
 @contextmanager
@@ -93,7 +93,6 @@ def local(workers: int) -> Iterator[Client]:
     }
     with (
         _quiet(),
-        dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.system-monitor.gil.enabled": False}),
         LocalCluster(
             n_workers=workers, threads_per_worker=1, processes=False, protocol="tcp://", host="127.0.0.1",
             memory_limit=0, silence_logs=False, **options,

@@ -58,7 +58,7 @@ def build_site(folders: Iterable[str | Path], out: str | Path, single: bool = Fa
     if (Path(out) / "index.html").exists() and not is_site(Path(out)):
         raise InputError(f"{out} has an index.html that gpumemlab did not write: choose another folder")
     runs = Path(out).expanduser().absolute() / "runs"
-    records = []
+    records: list[Record] = []
     for bundle in read_all([*folders, *([runs] if is_site(runs.parent) and runs.is_dir() else [])], damaged):
         if not records:
             writable_folder(out)

@@ -63,7 +63,7 @@ def _pinned(size: int) -> int:
 def _managed(ordinal: int) -> Allocator:
     """Oversubscribed managed memory can hang a GPU, so all blocks together stay within half of free memory."""
     sizes: dict[int, int] = {}
-    held = 0
+    held = start = 0
 
     def allocate(size: int) -> int:
         nonlocal held, start
@@ -83,7 +83,6 @@ def _managed(ordinal: int) -> Allocator:
         held -= sizes.pop(address)
         runtime.free(address)
 
-    start = 0
     return Allocator(allocate, free)
 
 

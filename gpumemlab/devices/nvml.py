@@ -82,7 +82,10 @@ def usage(uuid: str) -> Usage:
     compute = _ask(lambda nvml: nvml.nvmlDeviceGetComputeRunningProcesses(handle))
     graphics = _ask(lambda nvml: nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)) or []
     return Usage(
-        *((memory.reserved, memory.used, memory.free, memory.total) if memory else ()),
-        processes=None if compute is None else {p.pid: p.usedGpuMemory for p in [*compute, *graphics]},
-        display=_ask(lambda nvml: bool(nvml.nvmlDeviceGetDisplayActive(handle))),
+        memory and memory.reserved,
+        memory and memory.used,
+        memory and memory.free,
+        memory and memory.total,
+        None if compute is None else {process.pid: process.usedGpuMemory for process in [*compute, *graphics]},
+        _ask(lambda nvml: bool(nvml.nvmlDeviceGetDisplayActive(handle))),
     )

@@ -82,7 +82,8 @@ def _measure(device: Device, parameters: SweepParameters) -> Measurement:
             rules = measure_rules(device, name, known)
             granule, page = rules.granule_bytes, rules.page_bytes
             found.findings[name] = {"granule_bytes": granule, "page_bytes": page}
-            edges = {granule + 1, page // 2 + 1, page + 1}
+            steps = granule, 2 * granule, page // 4, page // 2, page, 2 * page, 3 * page
+            edges = {size + over for size in steps for over in (0, 1) if 0 < size < SIZES[-1]}
             sizes = sorted(set(parameters.sizes) or {*SIZES, *edges})
             rows = steady(device, partial(_prices, device, name, rules, sizes, found))
             for row in rows:
@@ -94,7 +95,7 @@ def _measure(device: Device, parameters: SweepParameters) -> Measurement:
     found.require_findings()
     found.profile = {"allocators": known}
     if flat := found.tables.get("flat"):
-        worst = max(flat, key=lambda row: row["many_bytes"] - row["flat_bytes"])
+        worst = max(flat, key=lambda row: round(row["many_bytes"] / max(1, row["flat_bytes"])))
         found.summary.append(
             f"With {worst['allocator']}, {worst['count']:,} blocks of {exact_size(worst['size_bytes'])} cost "
             f"{format_size(worst['many_bytes'])}; one flat allocation costs {format_size(worst['flat_bytes'])}."

@@ -20,12 +20,12 @@ from .common.filling import measure_regions, take_largest
 from .common.holding import Holding, steady
 from .common.probing import measure_rules
 
-DATA_SHARES = 0.6, 0.8, 0.95
+DATA_SHARES = 0.55, 0.8, 0.93
 
 
 class SizingParameters(Parameters):
     data_sizes: Annotated[list[PositiveSize], Listed] = Field(
-        default=[], max_length=50, description="empty: 60%, 80% and 95% of the largest block"
+        default=[], max_length=50, description="empty: 55%, 80% and 93% of the largest block"
     )
     item_sizes: Annotated[list[PositiveSize], Listed] = Field(
         default=[4 * KiB, 4 * KiB, 4 * KiB, 12], min_length=1, max_length=100, description="bytes per item, by buffer"
@@ -101,8 +101,8 @@ def _measure(device: Device, parameters: SizingParameters) -> Measurement:
         found.summary.append(f"Retrying fragmented this GPU: its largest block shrank by {lost:,} B.")
     else:
         found.summary.append(
-            f"Retrying did not fragment the GPU, and no reset is needed: after {sum(r['failed_attempts'] for r in rows)}"
-            " failed attempts, the largest block was the same to the byte."
+            "Retrying did not fragment the GPU, and no reset is needed: the largest block was the same to the byte "
+            f"after {sum(row['failed_attempts'] for row in rows)} failed attempts."
         )
     found.profile = {"allocators": known}
     found.advice = [

@@ -25,7 +25,7 @@ def _measure(device: Device, parameters: MultiParameters, own: int, gpus: list[T
             devices[gpu.ordinal] = device if gpu.ordinal == own else device.peer(gpu)
 
     def drops() -> dict[tuple[int, int], int]:
-        matrix = {}
+        matrix: dict[tuple[int, int], int] = {}
         for source, giver in devices.items():
             watchers = {ordinal: Holding(other) for ordinal, other in devices.items()}
             with Holding(giver) as held:

@@ -12,13 +12,15 @@ def heading(column: str) -> str:
     return column.removesuffix("_bytes").replace("_", " ")
 
 
-def cell(column: str, value: Any) -> str:
+def cell(column: str, value: Any, short: bool = False) -> str:
+    """Sizes are in bytes, so that a column lines up; a `short` one takes a larger unit where that is exact."""
     if value is None:
         return "–"
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, int):
-        return exact_size(value) if column.endswith("_bytes") else f"{value:,}"
+        size = column.endswith("_bytes")
+        return exact_size(value) if size and short else f"{value:,}" + " B" * size
     if isinstance(value, float):
         return f"{value:.2%}" if "share" in column else f"{value:.3g}"
     return ", ".join(cell(column, item) for item in value) if isinstance(value, list) else str(value)

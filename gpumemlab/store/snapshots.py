@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..model.errors import InputError
-from ..model.replay import Replay
 from ..model.reading import read_bytes
+from ..model.replay import Replay
 from ..model.sizes import MAX_BYTES, GiB, round_up
 from ..model.trace import Trace
 

@@ -16,6 +16,7 @@ from ..model.errors import InputError
 from ..model.schema import ALLOCATORS
 from ..model.sizes import exact_size
 from .colours import RED
+from .markup import Html
 from .sliders import WIDE
 
 
@@ -66,9 +67,8 @@ class Form(widgets.VBox):
                     values[name] = value
             except InputError as error:
                 text, colour, valid = str(error).removeprefix(f"{self._experiment.name}: {name}: "), RED, False
-            self.messages[
-                name
-            ].value = f'<div class="mathjax_ignore" style="color:{colour};line-height:1.3;padding-top:.45em">{escape(text)}</div>'
+            style = f"color:{colour};line-height:1.3;padding-top:.45em"
+            self.messages[name].value = Html(f'<div style="{style}">{escape(text)}</div>')._repr_html_()
         return (self.controls["device"].value, values) if valid else None
 
 

@@ -67,7 +67,8 @@ def bar(parts: Mapping[str, int], title: str = "", scale: int = 0) -> str:
         if size > 0:
             label = escape(f"{name} {format_size(size)}")
             boxes += f'<div title="{label}" style="width:{size / scale:.3%};min-width:1px;background:{colour}"></div>'
-            keys += f'<span style="margin-right:1em;white-space:nowrap"><span style="color:{colour}">■</span> {label}</span> '
+            swatch = f'<span style="color:{colour}">■</span>'
+            keys += f'<span style="margin-right:1em;white-space:nowrap">{swatch} {label}</span> '
     return (
         f'<div style="margin:.5em 0;line-height:1.5;max-width:52em"><b>{escape(title)}</b>'
         f'<div style="display:flex;height:1.5em">{boxes}</div><small>{keys}</small></div>'

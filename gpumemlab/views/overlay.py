@@ -55,7 +55,7 @@ BARS: dict[str, tuple[str, Callable[[DataFrame], Series], Callable[[DataFrame], 
 def overlay(experiment: str, runs: Mapping[str, Bundle], allocators: tuple[str, ...] = ()) -> Picture | None:
     """The first MAX_RUNS of the runs, by their labels; None where there is nothing to draw."""
     name = BARS[experiment][0] if experiment in BARS else "sweep"
-    tables = {}
+    tables: dict[str, DataFrame] = {}
     for label, bundle in runs.items():
         if name in bundle.record.tables and len(tables) < MAX_RUNS:
             table = bundle.table(name)
@@ -77,7 +77,7 @@ def _staircases(tables: dict[str, DataFrame], source: str) -> Picture:
         for allocator, rows in table[table.allocator.isin(firsts.index)].groupby("allocator", sort=False):
             colour, marker = next(styles)
             options = {"color": colour, "marker": marker, "markersize": 4, "fillstyle": "none", "linewidth": 1}
-            ax.plot(rows.size_bytes, rows.cost_bytes, drawstyle="steps-pre", label=f"{allocator}: {label}", **options)
+            ax.plot(rows.size_bytes, rows.cost_bytes, label=f"{allocator}: {label}", **options)
             size, cost = rows.size_bytes.iloc[0], rows.cost_bytes.iloc[0]
             worst = max(worst, (cost / size, f"A request of {format_size(size)} costs up to {format_size(cost)}"))
     byte_axis(ax, "x", log=True)

@@ -16,36 +16,40 @@ from .pages import draw_maps, measured_maps
 from .style import byte_axis, finish, grouped_bars, share_axis
 
 
-def _by_allocator(sweep: DataFrame, ax: Axes, column: str, **style: Any) -> None:
-    """Allocators often coincide, so each line is thinner than the one under it."""
-    groups = sweep.groupby("allocator", sort=False)
-    for index, (name, rows) in enumerate(groups):
-        width = 1.2 + 0.9 * (len(groups) - 1 - index)
-        marks = {"marker": "o", "markersize": 2.5 * width} if len(rows) < 12 else {}
-        ax.plot(rows.size_bytes, rows[column], color=ALLOCATOR[name], label=name, linewidth=width, **marks, **style)
-    byte_axis(ax, "x", log=True)
-
-
 def staircase(sweep: DataFrame, ax: Axes) -> Axes:
-    ends = [sweep.size_bytes.min(), sweep.size_bytes.max()]
-    ax.plot(ends, ends, ":", color=GREY, label="no waste")
-    _by_allocator(sweep, ax, "cost_bytes", drawstyle="steps-pre")
-    byte_axis(ax, "y", log=True)
+    """The first allocator lies on top, so the others show where they differ. The inset is linear, around a page."""
+    groups = list(sweep.groupby("allocator", sort=False))
+    first = groups[0][1]
+    page, axes = first.step_bytes.iloc[0], [ax]
+    if first.size_bytes.between(page / 2, 4 * page).sum() >= 8:
+        axes.append(ax.inset_axes((0.13, 0.53, 0.34, 0.45), xlim=(0, 3.2 * page), ylim=(0, 4.2 * page)))
+    for panel in axes:
+        ends = [sweep.size_bytes.min(), sweep.size_bytes.max()]
+        panel.plot(ends, ends, ":", color=GREY, label="no waste")
+        for index, (name, rows) in enumerate(groups):
+            style = {"linewidth": 1.2 if index else 2, "markersize": 3 if index else 5, "zorder": 9 - index}
+            panel.plot(rows.size_bytes, rows.cost_bytes, ".-", color=ALLOCATOR[name], label=name, **style)
+        for which in "xy":
+            byte_axis(panel, which, log=panel is ax, ticks=7 if panel is ax else 5)
+        panel.tick_params(labelsize=9 if panel is ax else 7.5)
     worst = sweep.loc[((sweep.cost_bytes - sweep.size_bytes) * sweep.wasted_share).idxmax()]
     title = f"A request of {exact_size(worst.size_bytes)} costs {format_size(worst.cost_bytes)} with {worst.allocator}"
     return finish(ax, title, "requested size", "cost of each block", "both")
 
 
 def waste(sweep: DataFrame, ax: Axes) -> Axes:
-    _by_allocator(sweep, ax, "wasted_share")
-    share_axis(ax)
-    bad = sweep[sweep.wasted_share >= 0.25]
-    title = (
-        f"Requests as large as {exact_size(bad.size_bytes.max())} can waste a quarter or more of their cost"
-        if len(bad)
-        else "No request wastes a quarter of its cost"
-    )
-    return finish(ax, title, "requested size", "wasted share of the cost")
+    """A band for each allocator, as their lines would hide one another."""
+    groups = list(sweep.groupby("allocator", sort=False))[::-1]
+    for band, (name, rows) in enumerate(groups):
+        tops = band + 0.85 * rows.wasted_share
+        ax.fill_between(rows.size_bytes, band, tops, color=ALLOCATOR[name], alpha=0.3, linewidth=0)
+        ax.plot(rows.size_bytes, tops, ".-", color=ALLOCATOR[name], linewidth=1, markersize=3)
+    ax.set_yticks(range(len(groups)), [name for name, _ in groups], va="bottom")
+    ax.set_ylim(-0.05, len(groups))
+    byte_axis(ax, "x", log=True)
+    bad = sweep.size_bytes[sweep.wasted_share >= 0.25]
+    title = f"Requests up to {format_size(bad.max())} can waste" if len(bad) else "No request wastes"
+    return finish(ax, f"{title} a quarter or more of their cost", "requested size", "wasted share, 0 to 100%", "both")
 
 
 def _labelled_bars(
@@ -61,15 +65,17 @@ def flat(table: DataFrame, ax: Axes) -> Axes:
     series = {"many blocks": dict(rows.many_bytes), "one flat block": dict(rows.flat_bytes)}
     _labelled_bars(ax, series, [ORANGE, BLUE], format_size)
     byte_axis(ax, "x")
-    worst = rows.loc[name := (rows.many_bytes - rows.flat_bytes).idxmax()]
+    worst = rows.loc[name := (rows.many_bytes / rows.flat_bytes).round().idxmax()]
     many = f"{worst['count']:,} blocks of {exact_size(worst.size_bytes)} cost {format_size(worst.many_bytes)}"
-    return finish(ax, f"With {name}, {many}, and one flat block {format_size(worst.flat_bytes)}", "cost", grid="x")
+    return finish(ax, f"With {name}, {many}; one flat, {format_size(worst.flat_bytes)}", "cost", grid="x")
 
 
 def descent(table: DataFrame, ax: Axes) -> Axes:
     starts = list(table.start_bytes.unique())
     for (strategy, start), rows in table.groupby(["strategy", "start_bytes"], sort=False):
         style = {"color": SERIES[starts.index(start) % len(SERIES)], "label": f"{strategy} from {format_size(start)}"}
+        if strategy == "fill":  # its way down, without the doubling before it and the refusals on the way
+            rows = rows[(rows.step >= rows.step[rows.block_bytes.idxmax()]) & (rows.blocks > 0)]
         free = rows.free_bytes.clip(lower=1)
         ax.plot(rows.block_bytes, free, "o-" if strategy == "classic" else ":", markersize=4, **style)
         if strategy == "classic":
@@ -78,11 +84,8 @@ def descent(table: DataFrame, ax: Axes) -> Axes:
     byte_axis(ax, "y", log=True)
     ax.invert_xaxis()
     ends = table.groupby(["strategy", "start_bytes"]).free_bytes.last().groupby("strategy").max()
-    title = "; ".join(
-        f"{'the classic loop (×)' if s == 'classic' else 'the fill strategy'} leaves up to {format_size(left)}"
-        for s, left in ends.items()
-    )
-    return finish(ax, title[0].upper() + title[1:], "block size", "free after the last block of that size", "both")
+    title = "Left free at the end: " + ", ".join(f"{name} up to {format_size(left)}" for name, left in ends.items())
+    return finish(ax, title, "block size (×: the classic loop gives up)", "free after the blocks of that size", "both")
 
 
 def stranded(outcome: DataFrame, ax: Axes) -> Axes:
@@ -93,7 +96,8 @@ def stranded(outcome: DataFrame, ax: Axes) -> Axes:
     _labelled_bars(ax, series, [ORANGE, BLUE], format_size)
     byte_axis(ax, "x")
     worst = outcome.loc[outcome.stranded_bytes.idxmax()]
-    title = f"The {worst.strategy} loop strands {format_size(worst.stranded_bytes)} from a start of {format_size(worst.start_bytes)}"
+    title = f"The {worst.strategy} loop strands {format_size(worst.stranded_bytes)}"
+    title += f" from a start of {format_size(worst.start_bytes)}"
     return finish(ax, title, "still free when the loop ends", grid="x")
 
 
@@ -149,7 +153,8 @@ def returned(outcome: DataFrame, ax: Axes) -> Axes:
     ax.set_ylim(len(outcome) - 0.5, -0.5)
     byte_axis(ax, "x")
     first = outcome.iloc[0]
-    title = f"With {first.allocator}, {first.pattern} frees {format_size(first.freed_bytes)} and gets {format_size(first.returned_bytes)} back"
+    title = f"With {first.allocator}, {first.pattern} frees {format_size(first.freed_bytes)}"
+    title += f" and gets {format_size(first.returned_bytes)} back"
     return finish(ax, title, grid="x")
 
 
@@ -171,7 +176,7 @@ def waterfall(table: DataFrame, ax: Axes) -> Axes:
 def matrix(table: DataFrame, ax: Axes) -> Axes:
     drops = table.pivot(index="allocated_on", columns="seen_on", values="drop_bytes")
     values, names = drops.to_numpy(), [f"cuda:{ordinal}" for ordinal in drops.index]
-    ax.imshow(values, cmap="Blues", vmin=0, vmax=1.3 * max(1, values.max()), aspect="auto")
+    ax.imshow(values, cmap="Blues", vmin=0, vmax=1.3 * max(1, values.max()))
     for (row, column), drop in numpy.ndenumerate(values):
         ax.text(
             column, row, format_size(drop), ha="center", va="center", color="white" if drop > values.max() / 2 else INK
@@ -197,10 +202,10 @@ def _race(race: DataFrame, column: str) -> dict[str, dict[str, float]]:
 
 
 def share_used(race: DataFrame, ax: Axes) -> Axes:
-    _labelled_bars(ax, _race(race, "share_used"), SERIES, lambda share: f"{share:.1%}")
+    _labelled_bars(ax, _race(race, "share_used"), SERIES, lambda share: f"{share:.2%}")
     share_axis(ax, "x")
     means = race.groupby("strategy").share_used.mean()
-    title = f"Planning uses {means['plan']:.1%} of the memory that the data leaves, and halving {means['halve']:.0%}"
+    title = f"Planning uses {means['plan']:.2%} of the memory that the data leaves, and halving {means['halve']:.0%}"
     return finish(ax, title, "share used", grid="x")
 
 
@@ -227,6 +232,7 @@ def timeline(series: dict[str, Any], ax: Axes, title: str, refused: int | None =
     return finish(ax, title, "event")
 
 
+TALL = {"page-map": 7.0, "returned": 5.2}  # inches, where the usual height would hide detail
 # By experiment and name: the function, and the tables that it takes.
 PLOTS: dict[str, dict[str, tuple[Callable[..., Axes], list[str]]]] = {
     "allocation-sweep": {"staircase": (staircase, ["sweep"]), "waste": (waste, ["sweep"]), "flat": (flat, ["flat"])},

@@ -67,7 +67,7 @@ def add_legend(ax: Axes, **options: Any) -> None:
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9, **options)
 
 
-def byte_axis(ax: Axes, which: str, log: bool = False) -> None:
+def byte_axis(ax: Axes, which: str, log: bool = False, ticks: int = 7) -> None:
     """Ticks on round binary sizes. Call it after drawing."""
     axis = getattr(ax, f"{which}axis")
     if log:
@@ -78,14 +78,14 @@ def byte_axis(ax: Axes, which: str, log: bool = False) -> None:
         step = next(step for step in (1, 2, 5, 10) if (last - first) / step < 8)
         axis.set_major_locator(FixedLocator([2**power for power in range(first, last + 1) if power % step == 0]))
     else:
-        axis.set_major_locator(MultipleLocator(2 ** max(0, math.ceil(math.log2(max(high - low, 1) / 7)))))
+        axis.set_major_locator(MultipleLocator(2 ** max(0, math.ceil(math.log2(max(high - low, 1) / ticks)))))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: format_size(value)))
 
 
 def share_axis(ax: Axes, which: str = "y") -> None:
     getattr(ax, f"{which}axis").set_major_formatter(PercentFormatter(1, decimals=0))
-    ax.set(**{f"{which}lim": (0, 1.08)})
+    ax.set(**{f"{which}lim": (0, 1.13)})
 
 
 def grouped_bars(ax: Axes, series: Mapping[str, Mapping[str, float]], colours: Iterable[str]) -> list[Any]:

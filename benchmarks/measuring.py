@@ -1,0 +1,91 @@
+"""The measurements beside their baselines, timed inside one worker. Needs an idle GPU.
+
+python benchmarks/measuring.py
+"""
+
+import os
+import tempfile
+import time
+from bisect import bisect_left
+
+import gpumemlab
+from gpumemlab.devices.session import Session
+from gpumemlab.devices.targets import resolve
+from gpumemlab.experiments import allocation_sweep, device_heap
+from gpumemlab.experiments.common import heap_probing
+from gpumemlab.experiments.common.filling import take_largest
+from gpumemlab.experiments.common.holding import Holding
+from gpumemlab.experiments.common.probing import find_rules
+from gpumemlab.model.sizes import GiB, MiB
+
+
+def timed(function):
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
+def sweep(device):
+    """The baseline calls CuPy's runtime directly, so that it pays for none of our layers."""
+    from cupy.cuda import runtime
+
+    def brute(size):
+        count, start = min(100_000, 30 * GiB // size), runtime.memGetInfo()[0]
+        blocks = [runtime.malloc(size) for _ in range(count)]
+        used = start - runtime.memGetInfo()[0]
+        for block in blocks:
+            runtime.free(block)
+        return count, used
+
+    def ours():
+        rules = find_rules(device, "malloc")
+        return [allocation_sweep.price(device, "malloc", rules, size) for size in allocation_sweep.SIZES]
+
+    rows, fast = timed(ours)
+    totals, slow = timed(lambda: list(map(brute, allocation_sweep.SIZES)))
+    same = all(
+        -(-n // r["blocks_per_step"]) * r["step_bytes"] == used for r, (n, used) in zip(rows, totals, strict=True)
+    )
+    return f"{len(rows)}-size sweep: {fast:.3f} s against {slow:.1f} s, {slow / fast:.0f}×; same answers: {same}"
+
+
+def largest(device):
+    def ours():
+        with Holding(device) as held:
+            return take_largest(held, find_rules(device, "malloc"))
+
+    found, fast = timed(ours)
+    size, slow = timed(lambda: bisect_left(range(1, device.free_memory() + 1), True, key=Holding(device).refuses))
+    return (
+        f"largest block: {fast:.3f} s in {found.tries} tries against {slow:.2f} s by bisection, {slow / fast:.1f}×; "
+        f"same answer: {size == found.size}"
+    )
+
+
+def longest_kernel(device, limit):
+    device.set_limit("heap", limit)
+    for size in 16, 1024:
+        heap_probing.capacity(device, size, limit)
+    return f"longest kernel while filling a {limit // MiB} MiB heap: {device.heap_kernels.longest_seconds:.3f} s"
+
+
+def main():
+    import measuring  # a worker finds functions by module name, and this one's is __main__
+
+    gpu = resolve("cuda:0")
+    print(gpu.name, gpu.driver)
+    with Session(gpu, timeout=300) as session:
+        print(session.fresh(measuring.sweep))
+        print(session.fresh(measuring.largest))
+        for limit in 8 * MiB, 32 * MiB:
+            print(session.fresh(measuring.longest_kernel, limit))
+    for threads, size in (8, 3_686_400), (262_144, 16), (3000, 20_000), (4, MiB):
+        with Session(gpu, processes=device_heap.PROCESSES) as session:
+            found = device_heap.measure(session, device_heap.HeapParameters(threads=threads, block_size=size))
+        least = found.findings["least_heap_bytes"]
+        print(f"least heap for {threads} × {size} B: {least:,} B in {session.calls} processes")
+    with tempfile.TemporaryDirectory() as os.environ["GPUMEMLAB_HOME"]:
+        print(f"the profile that plan and cost need: {timed(lambda: gpumemlab.profile(gpu))[1]:.2f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""cost, plan, explain, the sliders and start-up. Needs no GPU.
+
+python benchmarks/predicting.py
+"""
+
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import gpumemlab
+from gpumemlab.model.sizes import GiB, MiB
+from gpumemlab.model.trace import Trace, random_trace
+from gpumemlab.store.traces import write_trace
+
+DEVICE = "sim:h100"
+ERROR = "CUDA out of memory. Tried to allocate 2.00 GiB (GPU 0; 8.00 GiB total capacity; 6.00 GiB already allocated; "
+ERROR += "1.00 GiB free; 6.50 GiB reserved in total by PyTorch)\n"
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def command(*words):
+    return seconds(lambda: subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True))
+
+
+def gaps_trace(events):
+    """A tenth as many open gaps as events, of many sizes, and churn among them."""
+    draw, trace, gaps = random.Random(1), Trace(), events // 10
+    for name in range(2 * gaps):
+        trace.allocate(name, draw.randint(1, 60_000))
+    for name in range(0, 2 * gaps, 2):
+        trace.free(name)
+    for name in range(-1, -(events - 3 * gaps) // 2, -1):
+        trace.allocate(name, draw.randint(1, 60_000))
+        if name < -100:
+            trace.free(name + 100)
+    return trace
+
+
+def cost(folder):
+    for kind, make in {"random": lambda n: random_trace(1, n, 64 * MiB, 8 * GiB), "100,000 gaps": gaps_trace}.items():
+        times = []
+        for events in 100_000, 1_000_000:
+            write_trace(path := folder / "trace.csv", make(events))
+            times.append(command("-m", "gpumemlab", "cost", path, "--device", DEVICE, "--json"))
+        print(f"cost, {kind}: a million events in {times[1]:.1f} s, {times[1] / times[0]:.1f}× the time of 100,000")
+    if sys.platform == "linux":
+        import resource
+
+        print(f"cost's peak memory: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024} MiB")
+    slider = gpumemlab.page_map(path, device=DEVICE, static=False).slider
+    worst = max(seconds(lambda at=at: slider.set_trait("value", at)) for at in range(1, slider.max, slider.max // 9))
+    print(f"page map at a million events: {worst * 1000:.0f} ms a step at worst")
+
+
+def plan(folder):
+    draw = random.Random(2)
+    each = [draw.randint(1, 3000) for _ in range(100_000)]
+    counted = {"buffers": [{"name": "tiles", "size_per_item": 700, "count": len(each)}]}
+    lines = (f"  - {{name: b{number}, size_per_item: {size}}}\n" for number, size in enumerate(each))
+    (listed := folder / "listed.yml").write_text("buffers:\n" + "".join(lines))
+    for kind, source in {
+        "counted": counted,
+        "from a function": lambda n: [n * s for s in each],
+        "listed in a file": listed,
+    }.items():
+        print(f"plan, 100,000 buffers {kind}: {seconds(lambda source=source: gpumemlab.plan(source, DEVICE)):.2f} s")
+
+
+def sliders():
+    sizes = {"buffers": [{"size": "600 MB"}, {"size_per_item": 4096, "count": 3}]}
+    for name, view in {
+        "request": gpumemlab.what_if_request(DEVICE, static=False),
+        "heap": gpumemlab.what_if_heap(DEVICE, static=False),
+        "plan": gpumemlab.what_if_plan(sizes, [DEVICE, "sim:rtx2070-windows", "sim:gtx690-windows"], static=False),
+    }.items():
+        moves = [(a.slider, a.slider.max * step / 20) for a in view.amounts.values() for step in range(1, 21)]
+        worst = max(seconds(lambda move=move: move[0].set_trait("value", move[1])) for move in moves)
+        print(f"what-if {name}: {worst * 1000:.0f} ms at worst")
+
+
+def start_up(folder):
+    (folder / "error.txt").write_text(ERROR)
+    (folder / "long.txt").write_text("step 1: loss 0.25, memory allocated 3 GiB\n" * 2_500_000 + ERROR)
+    (folder / "plan.yml").write_text("buffers: [{name: work, size_per_item: 4 KiB, count: 3}]")
+    for name, words in {
+        "import": ["-c", "import gpumemlab"],
+        "--help": ["-m", "gpumemlab", "--help"],
+        "explain": ["-m", "gpumemlab", "explain", folder / "error.txt"],
+        "explain, 100 MiB log": ["-m", "gpumemlab", "explain", folder / "long.txt"],
+        "plan": ["-m", "gpumemlab", "plan", folder / "plan.yml"],
+    }.items():
+        print(f"{name}: {sorted(command(*words) for _ in range(3))[1]:.2f} s")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        cost(Path(scratch))
+        plan(Path(scratch))
+        sliders()
+        start_up(Path(scratch))

@@ -1,0 +1,26 @@
+import pytest
+from hypothesis import settings
+from support import cli
+
+from gpumemlab.devices.targets import visible_gpus
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not visible_gpus():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path_factory, monkeypatch):
+    """No test reads or writes the user's stored profiles."""
+    monkeypatch.setenv("GPUMEMLAB_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(scope="session")
+def full_run(tmp_path_factory):
+    done = cli("run", "--device", "sim:h100", "--out", tmp_path_factory.mktemp("é full run {x}"), "--json")
+    assert done.returncode == 0, done.stderr
+    return done.json

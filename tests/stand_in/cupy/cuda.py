@@ -1,0 +1,69 @@
+from types import SimpleNamespace
+
+from pynvml import STATE
+
+from gpumemlab.devices.simulator import Simulator
+from gpumemlab.devices.targets import resolve
+from gpumemlab.model.errors import OutOfMemory
+
+if STATE.get("broken"):
+    raise TypeError("expected str, not NoneType")
+
+_profile = resolve("sim:h100").profile
+_allocators = _profile.allocators | {"managed": _profile.allocators["malloc"]}
+_gpu = Simulator(_profile.model_copy(update={"allocators": _allocators}))
+calls = []
+
+
+class CUDARuntimeError(RuntimeError):
+    status = 2
+
+
+def _allocate(allocator):
+    def allocate(size, *rest):
+        calls.append((allocator, size))
+        try:
+            return _gpu.allocate(allocator, size)
+        except OutOfMemory:
+            raise CUDARuntimeError("cudaErrorMemoryAllocation") from None
+
+    return allocate
+
+
+def _free(address, *rest):
+    next(pool for pool in _gpu._pools.values() if address in pool.blocks).free(address)
+
+
+def _nothing(*arguments):
+    return 0
+
+
+class MemoryHook:
+    active = []
+
+    def __enter__(self):
+        self.active.append(self)
+
+    def __exit__(self, *exception):
+        self.active.remove(self)
+
+
+def Device(ordinal):
+    return SimpleNamespace(attributes={"ManagedMemory": 1, "Integrated": STATE.get("integrated", 0)})
+
+
+memory = SimpleNamespace(OutOfMemoryError=MemoryError)
+runtime = SimpleNamespace(
+    CUDARuntimeError=CUDARuntimeError,
+    cudaLimitStackSize=0,
+    cudaLimitMallocHeapSize=2,
+    malloc=_allocate("malloc"),
+    mallocManaged=_allocate("managed"),
+    free=_free,
+    memset=lambda address, value, size: calls.append(("touch", size)),
+    memGetInfo=lambda: (_gpu.free_memory(), _profile.total_bytes),
+    driverGetVersion=lambda: 13000,
+    setDevice=_nothing,
+    getDevice=_nothing,
+    deviceSynchronize=_nothing,
+)

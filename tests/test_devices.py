@@ -1,0 +1,187 @@
+"""One contract for both devices, the worker's life, and the guards of the CUDA one."""
+
+import os
+import threading
+import time
+
+import pytest
+from support import H100, all_gone, cli, family, script, stand_in
+
+from gpumemlab.devices.nvml import Usage
+from gpumemlab.devices.session import Session
+from gpumemlab.devices.targets import resolve
+from gpumemlab.model.errors import Cancelled, OutOfMemory, RunError
+from gpumemlab.model.sizes import GiB, MiB
+
+
+def memory_comes_back(device):
+    for name in device.safe_allocators():
+        device.free(name, device.allocate(name, 1))
+        device.trim(name)
+        start = device.free_memory(name)
+        first, second = device.allocate(name, 40 * MiB), device.allocate(name, 40 * MiB)
+        assert abs(first - second) >= 40 * MiB and start - device.free_memory(name) >= 80 * MiB, name
+        device.free(name, first)
+        device.free(name, second)
+        device.trim(name)
+        assert device.free_memory(name) == start, name
+
+
+def a_refusal_carries_its_size_and_does_no_harm(device):
+    for name in device.safe_allocators():
+        with pytest.raises(OutOfMemory) as refusal:
+            device.allocate(name, 1 << 44)
+        assert refusal.value.requested_bytes == 1 << 44
+        device.free(name, device.allocate(name, MiB))
+
+
+def the_heap_fills_empties_and_freezes(device):
+    device.set_limit("heap", 16 * MiB)
+    blocks = device.heap_allocate(100, MiB)
+    assert device.limit("heap") == 16 * MiB and 8 < len(set(blocks)) == len(blocks) < 16
+    assert not device.heap_allocate(1, MiB)
+    device.heap_free(blocks)
+    assert len(device.heap_allocate(100, MiB)) == len(blocks)
+    with pytest.raises(RunError):
+        device.set_limit("heap", 32 * MiB)
+
+
+def the_stack_and_an_fft_cost_memory(device):
+    start = device.free_memory()
+    device.set_limit("stack", 2048)
+    assert device.limit("stack") == 2048 and (raised := device.free_memory()) < start
+    assert 0 < device.plan_fft(1 << 20, 16, keep=True) <= raised - device.free_memory()
+
+
+def checked(device, clause):
+    try:
+        clause(device)
+    except pytest.fail.Exception as failure:
+        raise AssertionError(str(failure)) from None
+    return "kept"
+
+
+@pytest.mark.parametrize("device", ["sim:h100", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "clause",
+    [
+        memory_comes_back,
+        a_refusal_carries_its_size_and_does_no_harm,
+        the_heap_fills_empties_and_freezes,
+        the_stack_and_an_fft_cost_memory,
+    ],
+)
+def test_contract(device, clause):
+    with Session(resolve(device)) as session:
+        assert session.fresh(checked, clause) == "kept"
+
+
+def crash(device):
+    os._exit(7)
+
+
+def hang(device):
+    time.sleep(600)
+
+
+@pytest.mark.parametrize(
+    ("function", "timeout", "error", "message"),
+    [(crash, 60, RunError, "exit code 7"), (hang, 3, RunError, "timed out"), (hang, 60, Cancelled, None)],
+)
+def test_no_worker_is_left(function, timeout, error, message):
+    cancel, before = threading.Event(), family(os.getpid())
+    with pytest.raises(error, match=message), Session(resolve("sim:h100"), timeout=timeout, cancel=cancel) as session:
+        workers = [worker for worker in family(os.getpid()) if worker not in before]
+        if error is Cancelled:
+            threading.Timer(0.2, cancel.set).start()
+        session.fresh(function)
+    assert workers and all_gone(workers)
+
+
+OPEN = """
+import platform, pytest
+from cupy.cuda import calls
+from gpumemlab import OutOfMemory
+from gpumemlab.devices.cuda import CudaDevice
+from gpumemlab.devices.targets import resolve
+"""
+
+
+def test_managed_memory_is_named_touched_and_kept_to_half():
+    code = """
+device = CudaDevice(resolve())
+free = device.free_memory()
+assert "managed" not in device.safe_allocators()
+device.allocate("managed", free // 3)
+assert calls == [("managed", free // 3), ("touch", free // 3)]
+with pytest.raises(OutOfMemory):
+    device.allocate("managed", free // 4)
+print(len(calls))
+"""
+    assert script(OPEN + code, env=stand_in()) == "2\n"
+
+
+def test_a_driver_that_spills_is_never_asked_for_more_than_is_free():
+    code = """
+platform.system = lambda: "Windows"
+device = CudaDevice(resolve())
+with pytest.raises(OutOfMemory):
+    device.allocate("malloc", device.free_memory() + 1)
+print(calls)
+"""
+    assert script(OPEN + code, env=stand_in()) == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"),
+    [
+        ({"processes": [4242]}, "another process uses it"),
+        ({"used": GiB}, "no listed owner"),
+        ({"refuses": True}, "cannot be told"),
+        ({"display": 1}, "drives a display"),
+        ({"integrated": 1}, "shares the host's memory"),
+    ],
+)
+def test_a_gpu_that_is_not_ours_alone_is_not_filled(state, reason):
+    code = """
+import gpumemlab
+print(gpumemlab.decreasing_block().reason)
+print(gpumemlab.allocation_sweep(allocators="malloc", sizes="1, 60 GiB").record.skipped)
+print(gpumemlab.decreasing_block(allow_fill=True, starts="1 GiB").findings["largest_block_bytes"])
+"""
+    skipped, large, allowed = script(code, env=stand_in(**state)).splitlines()
+    assert reason in skipped and "allow_fill" in skipped and reason in large
+    assert int(allowed) == H100.free_bytes - H100.withheld_bytes
+
+
+def test_the_caller_is_no_neighbour():
+    usage = Usage(used_bytes=GiB, processes={7: GiB})
+    assert usage.why_busy(caller=7) is None and usage.why_busy(caller=8)
+
+
+def test_two_runs_on_one_gpu_take_turns():
+    code = """
+import time
+from concurrent.futures import ThreadPoolExecutor
+from gpumemlab.devices.session import Session
+from gpumemlab.devices.targets import resolve
+
+def turn(_):
+    with Session(resolve()):
+        start = time.monotonic()
+        time.sleep(1.5)
+        return start, time.monotonic()
+
+first, second = sorted(ThreadPoolExecutor(2).map(turn, range(2)))
+print(first[1] <= second[0])
+"""
+    assert script(code, env=stand_in(uuid=f"GPU-turns-{os.getpid()}")) == "True\n"
+
+
+def test_auto_never_hides_a_gpu(tmp_path):
+    missing = "import sys; sys.modules['cupy'] = None; from gpumemlab.cli import main; sys.stderr = sys.stdout; print(main(['run']))"
+    message, code = script(missing, env=stand_in(cuda=12080), cwd=tmp_path).splitlines()
+    assert "pip install" in message and "cupy-cuda12x" in message and code == "2"
+    broken = cli("run", "multi-gpu", "--json", env=stand_in(broken=True), cwd=tmp_path)
+    assert broken.returncode and not broken.json["simulated"]
+    assert "cupy-cuda13x" in broken.json["experiments"]["multi-gpu"]["reason"]

@@ -1,0 +1,76 @@
+"""Real JupyterLab in headless Chromium."""
+
+import json
+import os
+import subprocess
+import urllib.error
+import urllib.request
+
+import pytest
+from support import CHROMIUM, all_gone, family, needs_browser, start, wait_for
+
+
+@pytest.fixture
+def lab(tmp_path):
+    folders = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG", "DATA")}
+    offline = "--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
+    words = (
+        "lab",
+        tmp_path / "my lab é",
+        "--no-browser",
+        "--allow-root",
+        "--LabApp.expose_app_in_browser=True",
+        *offline,
+    )
+    process = start(*words, env=os.environ | folders | {"CUDA_VISIBLE_DEVICES": ""}, stderr=subprocess.DEVNULL)
+    info = wait_for(lambda: [text for path in tmp_path.glob("RUNTIME/jpserver-*.json") if (text := path.read_text())])
+    process.info = json.loads(info[0])
+    yield process
+    process.terminate()
+    process.communicate(timeout=30)
+
+
+@needs_browser
+def test_open_slide_run_and_cancel(lab, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    assert lab.info["hostname"] == "localhost" and lab.info["token"]
+    with pytest.raises(urllib.error.HTTPError, match="403"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(lab.info["url"] + "api/contents")
+    expect.set_options(timeout=90_000)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(viewport={"width": 1300, "height": 2600})
+        page.goto(f"{lab.info['url']}?token={lab.info['token']}")
+        expect(page.get_by_role("heading", name="Out of memory, with memory free?")).to_be_in_viewport()
+        page.wait_for_function(
+            "jupyterapp.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'", timeout=90_000
+        )
+        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => 0)")
+
+        expect(page.get_by_text("malloc: 1.95 GiB")).to_be_visible()
+        page.locator(".noUi-handle").first.press("ArrowLeft")
+        expect(page.get_by_text("malloc: 1000 MiB")).to_be_visible()
+
+        def button(name):
+            return page.locator("button.jupyter-button:visible", has_text=name)
+
+        button("Run").click()
+        plot = page.get_by_alt_text("A request of 2 MiB + 1 B costs 4 MiB with malloc")
+        expect(plot).to_be_visible()
+        assert plot.evaluate("image => image.naturalWidth") > 500
+
+        count = page.get_by_label("small count")
+        count.fill("many")
+        expect(page.get_by_text("not 'many'")).to_be_visible()
+        expect(button("Run")).to_be_disabled()
+        count.fill("1000000")
+        button("Run").click()
+        expect(page.get_by_text("sweeping")).to_be_visible()
+        workers = family(lab.pid, "devices.worker")
+        page.locator(".noUi-handle").first.press("ArrowRight")  # the kernel still answers while it measures
+        expect(page.get_by_text("malloc: 1000 MiB")).to_have_count(1)
+        expect(page.get_by_text("1,000 × 1 MiB is")).to_be_visible()
+        button("Cancel").click()
+        expect(page.get_by_text("cancelled")).to_be_visible()
+        assert workers and all_gone(workers)
+        page.screenshot(path=tmp_path / "lab.png")

@@ -1,0 +1,160 @@
+"""Sweeps, on a real scheduler and worker processes."""
+
+import json
+import os
+import shutil
+import socket
+from contextlib import suppress
+
+import psutil
+import pytest
+from support import all_gone, cli, family, stand_in, start, wait_for
+
+from gpumemlab import InputError
+from gpumemlab.batch import sweep_file
+from gpumemlab.batch.notebooks import NOTEBOOKS, PACKAGE
+from gpumemlab.devices.targets import Target
+from gpumemlab.store.results import read_all
+
+QUICK = "runs: [{experiment: multi-gpu, axes: {size: [10 MB, 20 MB]}}]\n"
+# About a minute of measuring, after one quick run.
+SLOW = "runs: [{experiment: multi-gpu}, {experiment: allocation-sweep, parameters: {small_count: 1000000}}]\n"
+
+
+@pytest.fixture
+def launch(tmp_path):
+    started = []
+
+    def launch(*words, **options):
+        with (tmp_path / f"{words[0]}-{len(started)}.log").open("w") as log:
+            started.append(start(*words, **{"cwd": tmp_path, "stderr": log} | options))
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture
+def scheduler(launch):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    (process := launch("scheduler", address)).address = address
+    wait_for(lambda: listeners(process))
+    return process
+
+
+def listeners(process):
+    found = []
+    for member in psutil.Process(process.pid), *family(process.pid):
+        with suppress(psutil.Error):
+            found += [c.laddr.ip for c in member.net_connections() if c.status == psutil.CONN_LISTEN]
+    return found
+
+
+def records(tmp_path):
+    return [bundle.record for bundle in read_all([tmp_path], [])]
+
+
+def counts(answer):
+    return [answer[name] for name in ("ok", "failed", "skipped", "reused")]
+
+
+def test_a_local_sweep_stays_on_loopback_and_resumes(tmp_path, launch):
+    (path := tmp_path / "sweep.yml").write_text("devices: [sim:h100, sim:gtx690-sli]\n" + QUICK)
+    assert len(cli("sweep", path, "--dry-run", "--json", cwd=tmp_path).json["runs"]) == 4 and not records(tmp_path)
+    sweep = launch("sweep", path, "--json")
+    wait_for(lambda: family(sweep.pid, "kernel_main"))
+    assert set(listeners(sweep)) == {"127.0.0.1"}
+    assert counts(json.loads(sweep.communicate()[0])) == [4, 0, 0, 0]
+    path.write_text(path.read_text().replace("20 MB", "30 MB"))
+    assert counts(cli("sweep", path, "--json", cwd=tmp_path).json) == [2, 0, 0, 2]
+
+
+def test_each_gpus_runs_stay_on_its_worker(tmp_path, launch, scheduler):
+    (tmp_path / "sweep.yml").write_text("devices: all\n" + QUICK)
+    workers = [launch("worker", scheduler.address, env=stand_in(uuid=f"GPU-{name}")) for name in "ab"]
+    wait_for(lambda: (tmp_path / "scheduler-0.log").read_text().count("Register worker") == 2)
+    done = cli("sweep", "sweep.yml", "--scheduler", scheduler.address, "--json", cwd=tmp_path)
+    assert counts(done.json) == [4, 0, 0, 0], done.stderr
+    assert sorted(record.provenance.uuid for record in records(tmp_path)) == ["GPU-a", "GPU-a", "GPU-b", "GPU-b"]
+    assert {ip for process in (scheduler, *workers) for ip in listeners(process)} == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("victim", ["worker", "scheduler", "client"])
+def test_a_death_loses_no_result_and_leaves_no_kernel(tmp_path, launch, scheduler, victim):
+    (tmp_path / "sweep.yml").write_text("devices: sim:h100\n" + SLOW)
+    worker = launch("worker", scheduler.address)
+    client = launch("sweep", "sweep.yml", "--scheduler", scheduler.address, "--json")
+    wait_for(lambda: list(tmp_path.glob("results/multi-gpu-*")))
+    measuring = wait_for(lambda: family(worker.pid, "devices.worker"))
+    {"worker": worker, "scheduler": scheduler, "client": client}[victim].kill()
+    output = client.communicate(timeout=90)[0]
+    wait_for(lambda: all_gone(measuring), 15)
+    reasons = {record.status: record.reason for record in records(tmp_path)}
+    assert "ok" in reasons
+    if victim != "client":
+        assert (client.returncode, counts(json.loads(output))) == (1, [1, 1, 0, 0]) and victim in reasons["failed"]
+
+
+def test_a_lost_run_is_not_silently_moved_to_another_worker(tmp_path, launch, scheduler):
+    (tmp_path / "sweep.yml").write_text("devices: sim:h100\n" + SLOW.replace("{experiment: multi-gpu}, ", ""))
+    workers = [launch("worker", scheduler.address) for _ in range(2)]
+    wait_for(lambda: (tmp_path / "scheduler-0.log").read_text().count("Register worker") == 2)
+    client = launch("sweep", "sweep.yml", "--scheduler", scheduler.address)
+    wait_for(lambda: [worker for worker in workers if family(worker.pid, "devices.worker")])[0].kill()
+    assert client.wait(60) == 1 and "was lost during this run" in records(tmp_path)[0].reason
+
+
+def test_a_worker_of_another_version_is_refused_by_name(tmp_path, launch, scheduler):
+    for folder in PACKAGE, NOTEBOOKS:
+        shutil.copytree(folder, tmp_path / "old" / folder.name)
+    (init := tmp_path / "old/gpumemlab/__init__.py").write_text(init.read_text() + '__version__ = "0.0.1"\n')
+    (tmp_path / "sweep.yml").write_text("devices: sim:h100\n" + QUICK)
+    launch("worker", scheduler.address, cwd=tmp_path / "old")
+    done = cli("sweep", "sweep.yml", "--scheduler", scheduler.address, cwd=tmp_path)
+    assert done.returncode == 2 and "tcp://127.0.0.1:" in done.stderr and "0.0.1+" in done.stderr
+
+
+def test_an_unreachable_scheduler(tmp_path):
+    (tmp_path / "sweep.yml").write_text(QUICK)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        done = cli("sweep", "sweep.yml", "--scheduler", f"127.0.0.1:{closed.getsockname()[1]}", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "unreachable" in done.stderr
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:8786", "tcp://192.0.2.1:8786", "tcp://gpus.invalid", "tls://192.0.2.1"])
+def test_any_other_address_needs_tls(address):
+    from gpumemlab.batch.cluster import _checked
+
+    with pytest.raises(InputError, match="tls-ca"):
+        _checked(address, (None, None, None))
+
+
+def test_what_makes_a_new_run(monkeypatch):
+    def keys(driver="1", **parameters):
+        grid = sweep_file.Grid({"devices": "all", "runs": [{"experiment": "multi-gpu", "parameters": parameters}]})
+        return [job.key for job in grid.jobs([Target("GPU-1", "real", uuid="GPU-1", driver=driver)])]
+
+    first = keys()
+    assert first == keys(size="64 MB") and first != keys(size="65 MB") and first != keys(driver="2")
+    monkeypatch.setattr(sweep_file, "code_version", lambda: "other")
+    assert first != keys()
+
+
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        ("{experiment: device-heap, axes: {block_size: [1 KiB, lots]}}", "cannot read the size 'lots'"),
+        ("{experiment: device-heap, axis: {}}", "did you mean 'axes'"),
+        ("{experiment: device-heap, axes: {threads: []}}", "has no values"),
+        (f"{{experiment: device-heap, axes: {{threads: &a {list(range(1, 400))}, block_size: *a}}}}", "over the limit"),
+    ],
+)
+def test_every_run_is_checked_before_any_starts(tmp_path, run, message):
+    (tmp_path / "sweep.yml").write_text(f"runs: [{{experiment: multi-gpu}}, {run}]")
+    done = cli("sweep", "sweep.yml", cwd=tmp_path)
+    assert done.returncode == 2 and message in done.stderr and os.listdir(tmp_path) == ["sweep.yml"]
