@@ -81,7 +81,7 @@ def sliders():
         "heap": gpumemlab.what_if_heap(DEVICE, static=False),
         "plan": gpumemlab.what_if_plan(sizes, [DEVICE, "sim:rtx2070-windows", "sim:gtx690-windows"], static=False),
     }.items():
-        moves = [(a.slider, a.slider.max * step / 20) for a in view.amounts.values() for step in range(1, 21)]
+        moves = [(a.slider, a.slider.max * step // 20) for a in view.amounts.values() for step in range(1, 21)]
         worst = max(seconds(lambda move=move: move[0].set_trait("value", move[1])) for move in moves)
         print(f"what-if {name}: {worst * 1000:.0f} ms at worst")
 

@@ -13,7 +13,7 @@ from support import CHROMIUM, all_gone, family, needs_browser, start, wait_for
 @pytest.fixture
 def lab(tmp_path):
     folders = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG", "DATA")}
-    offline = "--LabApp.news_url=", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
+    offline = "--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
     words = (
         "lab",
         tmp_path / "my lab é",
@@ -49,7 +49,7 @@ def test_open_slide_run_and_cancel(lab, tmp_path):
 
         expect(page.get_by_text("malloc: 1.95 GiB")).to_be_visible()
         page.locator(".noUi-handle").first.press("ArrowLeft")
-        expect(page.get_by_text("malloc: 1000 MiB")).to_be_visible()
+        expect(page.get_by_text("1,000 × 881,744 B is")).to_be_visible()
 
         def button(name):
             return page.locator("button.jupyter-button:visible", has_text=name)
@@ -68,7 +68,6 @@ def test_open_slide_run_and_cancel(lab, tmp_path):
         expect(page.get_by_text("sweeping")).to_be_visible()
         workers = family(lab.pid, "devices.worker")
         page.locator(".noUi-handle").first.press("ArrowRight")  # the kernel still answers while it measures
-        expect(page.get_by_text("malloc: 1000 MiB")).to_have_count(1)
         expect(page.get_by_text("1,000 × 1 MiB is")).to_be_visible()
         button("Cancel").click()
         expect(page.get_by_text("cancelled")).to_be_visible()

@@ -60,11 +60,11 @@ def test_what_if_views_follow_their_sliders_and_have_static_twins():
         "malloc: 4 MiB" in view.face.value and gpumemlab.what_if_request("sim:h100", 2 * MiB + 1, 1) in view.face.value
     )
     heap = gpumemlab.what_if_heap("sim:h100", block_size=16, static=False)
-    heap.amounts["threads"].slider.value = 18
+    heap.amounts["threads"].slider.value = 4 * 18
     assert "24313856" in heap.face.value
     plans = gpumemlab.what_if_plan(lambda n: [n * MiB], "sim:h100, sim:gtx690-windows", static=False)
     assert "does not fit" not in plans.face.value
-    plans.amounts["n"].slider.value = 5000
+    plans.amounts["n"].slider.value = 100
     assert plans.face.value.count("does not fit") == 1
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from operator import mul
+from operator import add, mul
 from typing import Any
 
 from ..model.errors import InputError
@@ -67,9 +67,8 @@ class Plan:
         at = self._fft_at or n
         areas = [self.fft_work(f.length, f.batch_at(at)) * f.batch_at(n) // f.batch_at(at) for f in ffts]
         for fft, area in zip(ffts, areas, strict=True):
-            blocks = Blocks._make(
-                [*column, more] for column, more in zip(blocks, (fft.name, area, 1, 1, False), strict=True)
-            )
+            one = Blocks([fft.name], [area], [1], [1], [False])
+            blocks = Blocks._make(map(add, blocks, one))
         return blocks
 
     def runs(self, n: int) -> list[tuple[int, int]]:

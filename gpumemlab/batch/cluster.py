@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import dask
 from distributed import Client, LocalCluster, Scheduler, Security, Worker
 
 from ..devices.targets import require_cupy, visible_gpus
@@ -21,6 +22,7 @@ CONNECT_SECONDS = 10
 # Dask serves HTTP even with its dashboard off, and on every interface unless it is told otherwise.
 QUIET: dict[str, Any] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
 WORKER: dict[str, Any] = {"nthreads": 1, "memory_limit": 0, **QUIET}
+NO_GPU_MONITOR = {"distributed.diagnostics.nvml": False}  # Dask's own fails where NVML refuses an answer
 Tls = tuple[str | None, str | None, str | None]  # the authority's certificate, ours, and our key
 
 
@@ -93,6 +95,7 @@ def local(workers: int) -> Iterator[Client]:
     }
     with (
         _quiet(),
+        dask.config.set(NO_GPU_MONITOR),
         LocalCluster(
             n_workers=workers, threads_per_worker=1, processes=False, protocol="tcp://", host="127.0.0.1",
             memory_limit=0, silence_logs=False, **options,
@@ -112,7 +115,8 @@ def serve_scheduler(address: str, tls: Tls) -> None:
         async with Scheduler(host=address, security=security, **QUIET) as scheduler:
             await scheduler.finished()
 
-    asyncio.run(serve())
+    with dask.config.set(NO_GPU_MONITOR):
+        asyncio.run(serve())
 
 
 def serve_workers(address: str, tls: Tls, port: int = 0) -> None:
@@ -142,4 +146,5 @@ def serve_workers(address: str, tls: Tls, port: int = 0) -> None:
             stack.callback(tasks.stop_kernels)
             await asyncio.gather(*(worker.finished() for worker in workers))
 
-    asyncio.run(serve())
+    with dask.config.set(NO_GPU_MONITOR):
+        asyncio.run(serve())

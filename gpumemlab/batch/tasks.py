@@ -6,7 +6,7 @@ import atexit
 import threading
 from functools import cache
 
-from distributed import get_worker
+from distributed import Status, get_worker
 from distributed.utils import sync
 
 from ..store.results import Bundle
@@ -39,7 +39,8 @@ def run_job(job: Job, version: str) -> Bundle:
     def watch(kernel: Kernel) -> None:
         """Dask cannot stop a running task, so end its kernel once nobody wants the answer."""
         while not done.wait(0.5):
-            if getattr(worker.state.tasks.get(key), "state", None) in (None, "cancelled"):
+            state = getattr(worker.state.tasks.get(key), "state", "cancelled")
+            if state == "cancelled" or worker.status in (Status.closing, Status.closed):
                 kernel.kill()
 
     try:

@@ -154,7 +154,8 @@ def result_folders(root: str | Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(root):
         if RECORD in files:
             yield Path(parent)
-        folders[:] = sorted(n for n in folders if not n.startswith(PARTIAL) and not is_site(Path(parent, n)))
+        sites = {name for name in folders if is_site(Path(parent, name)) and not Path(parent, name, RECORD).exists()}
+        folders[:] = sorted(name for name in folders if not name.startswith(PARTIAL) and name not in sites)
 
 
 def read_all(roots: Iterable[str | Path], damaged: list[str]) -> Iterator[Bundle]:

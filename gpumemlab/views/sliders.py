@@ -27,13 +27,12 @@ class Amount(widgets.HBox):
     ) -> None:
         self.value, self._changed, self._moving = value, changed, False
         self._show: Callable[[int], str] = exact_size if size else "{:,}".format
-        self._place: Callable[[float], float] = math.log2 if log else float
-        self._amount: Callable[[float], float] = (lambda place: 2**place) if log else float
-        low, high = self._place(1), self._place(max(most, value, 2))
-        step = 0.25 if log else max(1, high // 500)
-        self.slider = widgets.FloatSlider(
-            self._place(value), min=low, max=high, step=step, readout=False, description=name, **WIDE
-        )
+        # Whole positions: the browser would move any other start onto its own grid, and send that back.
+        step = max(1, most // 500)
+        self._place: Callable[[int], int] = lambda amount: round(4 * math.log2(amount) if log else amount / step)
+        self._amount: Callable[[int], int] = lambda place: round(2 ** (place / 4)) if log else max(1, place * step)
+        end = self._place(max(most, value, 2))
+        self.slider = widgets.IntSlider(self._place(value), max=end, readout=False, description=name, **WIDE)
         self.box = widgets.Text(self._show(value), continuous_update=False, layout={"width": "10em"})
         self.error = widgets.Label()
         self.slider.observe(self._slid, "value")
@@ -41,7 +40,7 @@ class Amount(widgets.HBox):
         super().__init__([self.slider, self.box, self.error])
 
     def _slid(self, change: Any) -> None:
-        self._set(round(self._amount(change.new)))
+        self._set(self._amount(change.new))
 
     def _typed(self, change: Any) -> None:
         try:
