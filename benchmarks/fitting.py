@@ -24,7 +24,8 @@ def fft(n):
     try:
         cupy.fft.fft(cupy.ones((n, 1 << 18), cupy.complex64))
     except Exception as error:
-        if is_out_of_memory(error):  # accelerate knows only PyTorch's wording
+        if is_out_of_memory(error):  # the others know only PyTorch's wording, and empty only its caches
+            cupy.fft.config.get_plan_cache().clear()
             raise RuntimeError("CUDA out of memory.") from None
         raise
 

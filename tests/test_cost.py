@@ -128,6 +128,7 @@ def test_a_snapshot_is_recorded_unless_something_else_is_named(write):
     assert (recorded.peak_bytes, recorded.requested_peak_bytes) == (2_814_377_984, 1_676_732_695)
     assert recorded.origin == "recorded" and sum(recorded.parts.values()) == recorded.peak_bytes
     assert cost(path, "malloc").peak_bytes < recorded.peak_bytes and cost(path).origin == "predicted"
+    assert list(cost(path).used) == list(recorded.used)
 
 
 @pytest.mark.parametrize("kept", [0, 100, 1500])

@@ -25,10 +25,10 @@ def test_replay_matches_a_real_gpu(path):
     allocator = next(name for name in H100.allocators if path.stem.startswith(name))
     real = [int(row["used"]) for row in rows(path)]
     ours = list(replay(read_trace(path), H100.allocators, allocator).used)
-    if allocator in ("malloc", "async"):
+    if allocator in ("malloc", "async", "torch"):
         assert ours == real
     else:
-        assert max(ours) == pytest.approx(max(real), rel={"torch": 0.008, "cupy-pool": 0.05}[allocator])
+        assert max(ours) == pytest.approx(max(real), rel=0.05)
 
 
 def test_equal_blocks_cost_what_they_did_on_a_real_gpu():

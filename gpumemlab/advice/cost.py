@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy
 
-from ..model.errors import InputError
 from ..model.profile import Rules
 from ..model.replay import Replay
 from ..model.sizes import format_size
@@ -21,8 +20,6 @@ WORST_SIZES = 10
 def requested(trace: Trace) -> Any:
     """The bytes asked for and not yet freed, after each event."""
     events, sizes = numpy.asarray(trace.events), numpy.asarray(trace.sizes)
-    if sizes.sum(dtype=float) >= 2**60:
-        raise InputError("the sizes in the trace add up to over the limit of 1,024 PiB")
     return numpy.cumsum(numpy.where(events >= 0, 1, -1) * sizes[numpy.maximum(events, ~events)])
 
 

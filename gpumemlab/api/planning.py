@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,12 @@ class Plan(advice.Plan, Shown):
             raise InputError(
                 "this process has a CUDA context, so a worker's would not fit beside the plan: use allocate()"
             )
+        # Worked out first: an FFT's work area may need a turn on the GPU of its own.
+        runs = self.runs(self.shown_n)
+        next_runs = self.runs(self.n + self.spec.multiple_of) if self.n and not self.spec.reserve else None
         with Session(self.target, allow_fill=allow_fill, processes=2, preload=[allocates.__module__]) as session:
-            fits, more = session.fresh(allocates, self.allocator, limits, self.runs(self.shown_n)), None
-            if self.n and not self.spec.reserve:
-                more = session.fresh(allocates, self.allocator, limits, self.runs(self.n + self.spec.multiple_of))
+            fits = session.fresh(allocates, self.allocator, limits, runs)
+            more = session.fresh(allocates, self.allocator, limits, next_runs) if next_runs else None
         return {"allocates": fits, "next_allocates": more, "as_predicted": fits == self.fits and not more}
 
     def allocate(self, allow_fill: bool = False) -> AbstractContextManager[dict[str, Any]]:
@@ -58,6 +61,18 @@ class Plan(advice.Plan, Shown):
         return buffers(self, self.shown_n, self.target.ordinal)
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Many buffers are many small objects and no garbage; looking for some would take a third of the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 def read_demand(source: str | Path | Mapping[str, Any] | Sizes, options: Mapping[str, Any]) -> Demand:
     if callable(source):
         return Demand(PlanFile.parse(options), source)
@@ -67,6 +82,7 @@ def read_demand(source: str | Path | Mapping[str, Any] | Sizes, options: Mapping
     return Demand(spec.model_copy(update={key: getattr(changes, key) for key in changes.model_fields_set}))
 
 
+@_without_collections()
 def plan(source: str | Path | Mapping[str, Any] | Sizes | Demand, device: object = "auto", **options: Any) -> Plan:
     """The largest n that fits.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +13,7 @@ from .errors import OutOfMemory, Skipped
 from .profile import Rules
 
 UNLIMITED = 1 << 61
+ALIGNMENT, RESERVATION, TAILS = 2 << 20, 32 << 20, 32
 
 
 class Card:
@@ -22,7 +23,8 @@ class Card:
         self.room = list(regions)
         self.used = 0
         self._taken: dict[int, tuple[int, int]] = {}
-        self._next = 1 << 32
+        self._lowest = 1 << 60
+        self._tails: deque[list[int]] = deque(maxlen=TAILS)  # the start and end of each, newest first
 
     def take(self, size: int, count: int = 1) -> int:
         """Charge equal segments, each to the first region with room; returns the last region used."""
@@ -40,10 +42,27 @@ class Card:
         self.used -= size
 
     def allocate(self, size: int) -> int:
-        address = self._next
-        self._taken[address] = size, self.take(size)
-        self._next += size
+        region = self.take(size)
+        address = self._place(-(-size // ALIGNMENT) * ALIGNMENT)
+        self._taken[address] = size, region
         return address
+
+    def _place(self, size: int) -> int:
+        """Addresses as the driver hands them out, for the pools that break ties by address.
+
+        It reserves ranges downwards, and first tries the unused tails of the newest ones.
+        """
+        for tail in self._tails:
+            if tail[0] + size <= tail[1]:
+                tail[0] += size
+                if tail[0] == tail[1]:
+                    self._tails.remove(tail)
+                return tail[0] - size
+        end = self._lowest
+        self._lowest += -size // RESERVATION * RESERVATION
+        if self._lowest + size < end:
+            self._tails.appendleft([self._lowest + size, end])
+        return self._lowest
 
     def free(self, address: int) -> None:
         self.give(*self._taken.pop(address))

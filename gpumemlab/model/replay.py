@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .errors import OutOfMemory
+from .errors import InputError, OutOfMemory
 from .pool import UNLIMITED, Card, build_pool
 from .profile import Rules
 from .trace import Trace
@@ -38,6 +38,8 @@ class _Logged(dict[int, int]):
 
 def replay(trace: Trace, allocators: Mapping[str, Rules], name: str, regions: list[int] | None = None) -> Replay:
     """After the first refusal the card is unlimited, so the peak says what the trace would need."""
+    if sum(trace.sizes) >= UNLIMITED // 4:
+        raise InputError("the sizes in the trace add up to over the limit of 512 PiB")
     card = Card(regions or [UNLIMITED])
     pool = build_pool(allocators, name, card)
     played = Replay(array("q"), array("q"), array("q"), None, array("q"))

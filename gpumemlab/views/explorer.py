@@ -57,7 +57,7 @@ class Explorer(widgets.VBox):
     def _say(self, share: float, text: str) -> None:
         self.progress.value, self.status.value = (
             share,
-            Html(markup.paragraphs([text]).replace(".3em", "0"))._repr_html_(),
+            Html(markup.paragraphs([text]))._repr_html_(),
         )
 
     def _start(self, button: object) -> None:

@@ -28,7 +28,7 @@ class Html(str):
 
 
 def paragraphs(sentences: Iterable[str]) -> str:
-    return "".join(f'<p style="margin:.3em 0">{escape(sentence)}</p>' for sentence in sentences)
+    return "".join(f'<p style="margin:.3em 0;line-height:1.45">{escape(sentence)}</p>' for sentence in sentences)
 
 
 def code(text: str) -> str:
