@@ -114,7 +114,10 @@ def test_the_command_writes_a_timeline_whose_text_stays_text(write, tmp_path):
     trace = write("op,id,size\nalloc,=1+1,400\nfree,=1+1,\n")
     done = cli("cost", trace, "--device", "sim:h100", "--timeline", tmp_path / "t.csv", "--json")
     assert (done.json["peak_bytes"], done.json["requested_peak_bytes"]) == (2 * MiB, 400)
-    assert (tmp_path / "t.csv").read_text().splitlines()[1:] == [f"alloc,'=1+1,400,400,{2 * MiB}", "free,'=1+1,400,0,0"]
+    assert (tmp_path / "t.csv").read_text().splitlines()[1:] == [
+        f"alloc,'=1+1,400,400,{2 * MiB},predicted",
+        "free,'=1+1,400,0,0,predicted",
+    ]
     assert cli("cost", trace, "--timeline", trace).returncode == 2 and "used" not in trace.read_text()
 
 

@@ -54,9 +54,8 @@ class Cost(advice.Cost, Shown):
     def save_timeline(self, path: str | Path) -> None:
         """A CSV with a row for each event; it is a trace too."""
         rows = zip(self.trace.rows(), self.requested.tolist(), self.played.used, strict=True)
-        write_file(
-            Path(path), csv_bytes(["op", "id", "size", "requested", "used"], ((*row, *rest) for row, *rest in rows))
-        )
+        header = "op", "id", "size", "requested", "used", "origin"
+        write_file(Path(path), csv_bytes(header, ((*row, asked, used, self.origin) for row, asked, used in rows)))
 
 
 class Recording(tracing.Recording, Shown):

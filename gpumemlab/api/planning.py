@@ -63,7 +63,7 @@ class Plan(advice.Plan, Shown):
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Many buffers are many small objects and no garbage; looking for some would take a third of the time."""
+    """Many buffers are many small objects and no garbage; looking for some would take a fifth of the time."""
     enabled = gc.isenabled()
     gc.disable()
     try:

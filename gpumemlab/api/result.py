@@ -61,7 +61,10 @@ def measure(experiment: Experiment, device: object, values: Mapping[str, Any], *
     record = new_record(
         experiment, target, parameters, session.versions, seconds=round(time.perf_counter() - began, 3), **outcome
     )
-    files = {f"{name}.csv": csv_bytes(rows[0], (row.values() for row in rows)) for name, rows in found.tables.items()}
+    files = {
+        f"{name}.csv": csv_bytes([*rows[0], "origin"], ([*row.values(), record.origin] for row in rows))
+        for name, rows in found.tables.items()
+    }
     return Result(Bundle(record, files), target.note)
 
 
@@ -77,11 +80,8 @@ class Result:
 
     @cached_property
     def tables(self) -> dict[str, DataFrame]:
-        """Tidy, with sizes as integer bytes. Each one's `attrs` say whether it was simulated."""
-        tables = {name: self._bundle.table(name) for name in self.record.tables}
-        for table in tables.values():
-            table.attrs = {"simulated": self.simulated, "gpu": self.record.provenance.gpu}
-        return tables
+        """Tidy, with sizes as integer bytes."""
+        return {name: self._bundle.table(name) for name in self.record.tables}
 
     @property
     def advice(self) -> Html:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..devices.targets import Target, require_cupy, resolve
+from ..devices.targets import require_cupy, resolve
 from ..experiments import NAMES, find
 from ..model.errors import Cancelled, InputError, unknown
 from ..model.profile import Profile
@@ -78,15 +78,14 @@ def run(jobs: list[Job], out: str | Path, finished: Callable[[Record], object] =
         finally:
             kernels.stop()
     ordered = [records[job.experiment] for job in jobs if job.experiment in records]
-    profile = _write_profile(ordered, folder, jobs[0].target)
-    return Run(ordered, folder, build_site([folder], folder / "report", single=True).index, profile, stopping)
+    report = build_site([folder], folder / "report", single=True).index
+    return Run(ordered, folder, report, _write_profile(ordered, folder), stopping)
 
 
-def _write_profile(records: list[Record], folder: Path, target: Target) -> Path | None:
+def _write_profile(records: list[Record], folder: Path) -> Path | None:
     if not (parts := [record.profile for record in records if record.profile]):
         return None
     profile = Profile.merged(parts)
     write_file(folder / "profile.json", profile.to_json())
-    if not target.simulated:
-        keep_profile(profile, whole=len(parts) == len(NAMES) and not any(record.skipped for record in records))
+    keep_profile(profile, whole=len(parts) == len(NAMES) and not any(record.skipped for record in records))
     return folder / "profile.json"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
 from pathlib import Path
 
 from ..model.profile import Profile
@@ -24,6 +25,11 @@ def keep_profile(profile: Profile, whole: bool = False) -> Profile:
     if profile.origin != "measured":
         return profile
     if stored := stored_profile(profile.uuid, profile.driver):
-        profile = Profile.merged([profile, stored] if whole else [stored, profile])
-    write_file(profile_path(profile.uuid, profile.driver), profile.to_json())
+        # The emptiest that the GPU has been seen is what a trace is held against.
+        emptiest = {} if whole else {"free_bytes": max(stored.free_bytes, profile.free_bytes)}
+        profile = Profile.merged([profile, stored] if whole else [stored, profile]).model_copy(update=emptiest)
+    try:
+        write_file(path := profile_path(profile.uuid, profile.driver), profile.to_json())
+    except OSError as error:
+        warnings.warn(f"cannot store {path} ({error.strerror}); set GPUMEMLAB_HOME to another folder", stacklevel=2)
     return profile

@@ -160,8 +160,10 @@ def result_folders(root: str | Path) -> Iterator[Path]:
 
 def read_all(roots: Iterable[str | Path], damaged: list[str]) -> Iterator[Bundle]:
     """Each result once, however often it was copied. What cannot be read is named in `damaged`."""
-    seen = set()
+    seen: set[str] = set()
     for folder in (folder for root in roots for folder in result_folders(root)):
+        if folder.name in seen:  # a site names its copies by their ids
+            continue
         try:
             bundle = read_bundle(folder)
         except InputError as error:

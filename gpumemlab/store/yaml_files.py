@@ -18,7 +18,7 @@ def read_yaml(path: Path) -> Any:
     """Built from libyaml's events: its own builder recurses on the C stack, and PyYAML's is five times slower."""
     import yaml
 
-    parser = yaml.CBaseLoader(read_bytes(path, MAX_BYTES))
+    parser = yaml.CBaseLoader(content := read_bytes(path, MAX_BYTES))
     anchors: dict[str, Any] = {}
     scalar, next_event = yaml.ScalarEvent, parser.get_event
 
@@ -64,7 +64,13 @@ def read_yaml(path: Path) -> Any:
                 documents.append(document)
     except yaml.YAMLError as error:
         detail = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise InputError(f"{path} is not valid YAML (indent with spaces, not tabs): {detail}") from None
+        hints = {
+            b"\t": "indent with spaces, not tabs",
+            b"\xc2\xa0": "it has no-break spaces",
+            b"```": "remove the ``` lines",
+        }
+        hint = "".join(f" ({text})" for mark, text in hints.items() if mark in content)
+        raise InputError(f"{path} is not valid YAML{hint}: {detail}") from None
     if len(documents) != 1:
         raise InputError(f"{path} holds {len(documents)} documents, not one" if documents else f"{path} is empty")
     return documents[0]
