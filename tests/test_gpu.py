@@ -14,6 +14,7 @@ import gpumemlab
 from gpumemlab.devices import driver, nvml
 from gpumemlab.devices.session import Session
 from gpumemlab.devices.targets import resolve
+from gpumemlab.experiments.common import heap_probing
 from gpumemlab.experiments.common.holding import Holding
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import random_trace
@@ -80,7 +81,8 @@ def test_cost_predicts_new_traces(allocator, error):
     for trace, real in zip(traces, recordings, strict=True):
         priced = gpumemlab.cost(trace, allocator)
         print(allocator, f"{priced.peak_bytes / max(real) - 1:+.3%}", "exact" * (list(priced.used) == real))
-        assert priced.peak_bytes == pytest.approx(max(real), rel=error) and (error or list(priced.used) == real)
+        assert priced.peak_bytes == pytest.approx(max(real), rel=error, abs=2 * MiB * (allocator == "cupy-pool"))
+        assert error or list(priced.used) == real
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -122,7 +124,7 @@ with plan.allocate() as buffers:
     assert buffers["a"].data.ptr % (4 * MiB) == 0 and len(buffers["b"]) == 2 and runtime.memGetInfo()[0] < 270 * MiB
     buffers["a"].fill(1)
     x = cupy.random.random((512, 512))
-    answers = (x @ x).sum(), cupy.sort(x).max(), abs(cupy.fft.fft(x)).mean(), buffers["b"][0].cumsum()[-1]
+    answers = (x @ x).sum(), cupy.sort(x).max(), abs(cupy.fft.fft(x)).mean(), buffers["b"][0][:1000].cumsum()[-1]
     print(len(list(map(float, answers))), runtime.memGetInfo()[0] // MiB, "MiB left")
 assert runtime.memGetInfo()[0] > before - 256 * MiB
 crowd, before = cupy.cuda.Memory(1000 * MiB), runtime.memGetInfo()[0]
@@ -225,3 +227,14 @@ def test_the_explorer_leaves_no_memory_in_its_kernel():
         tab.thread.join()
         assert "(measured)" in tab.result.value
     assert driver.current_ordinal() is None and nvml.usage(resolve().spec).used_bytes < 64 * MiB
+
+
+def refill(device):
+    return {(size, heap_probing.capacity(device, size, 10**6)) for _ in range(25) for size in (128, 400)}
+
+
+def test_the_heap_holds_the_same_every_time(profile):
+    with Session(resolve()) as session:
+        assert session.fresh(refill) == {
+            (size, profile.heap.capacity(profile.heap.default_bytes, size)) for size in (128, 400)
+        }

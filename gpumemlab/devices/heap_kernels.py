@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import time
 from typing import Any
 
@@ -10,7 +9,7 @@ import cupy
 import numpy
 from cupy.cuda import runtime
 
-from ..model.errors import Skipped
+from ..model.errors import RunError, Skipped
 from ..model.sizes import MiB
 
 SOURCE = r"""
@@ -43,9 +42,6 @@ class HeapKernels:
     def __init__(self) -> None:
         self._module = cupy.RawModule(code=SOURCE)
         self.longest_seconds = self._last_seconds = 0.0
-        # In host memory, so that the pointers cost no device memory of their own.
-        self._address = runtime.hostAlloc(8 * (BATCH + 1), 0)
-        self._blocks = numpy.frombuffer((ctypes.c_uint64 * (BATCH + 1)).from_address(self._address), numpy.uint64)
         self._run("nothing", 1, 1)
 
     def allocate(self, count: int, size: int, limit: int, in_order: bool) -> list[int]:
@@ -57,23 +53,31 @@ class HeapKernels:
             if given and self._last_seconds > SLOW_SECONDS:
                 raise Skipped(f"after {len(given):,} blocks, malloc is too slow to keep each kernel under 0.5 s")
             asked = min(BATCH, count - len(given))
-            self._blocks[: asked + 1] = 0
-            self._run("take", *shape, *self._list(asked), numpy.uint64(size), numpy.int64(DEADLINE_CYCLES))
-            given += filter(None, self._blocks[:asked].tolist())
-            if self._blocks[asked]:
+            blocks = numpy.zeros(asked + 1, numpy.uint64)
+            self._run_on(blocks, asked, "take", *shape, numpy.uint64(size), numpy.int64(DEADLINE_CYCLES))
+            given += filter(None, blocks[:asked].tolist())
+            if blocks[asked]:
                 if shape == (1, 1):
                     break
                 shape = 1, 1  # threads can fail one another, so only a lone failure means "full"
+        if len(set(given)) < len(given):
+            raise RunError("the device heap gave one block to two threads, so its count cannot be trusted: run again")
         return given
 
     def free(self, addresses: list[int]) -> None:
         for start in range(0, len(addresses), BATCH):
-            batch = addresses[start : start + BATCH]
-            self._blocks[: len(batch)] = batch
-            self._run("give", -(-len(batch) // WARP), WARP, *self._list(len(batch)))
+            blocks = numpy.array(addresses[start : start + BATCH], numpy.uint64)
+            self._run_on(blocks, len(blocks), "give", -(-len(blocks) // WARP), WARP)
 
-    def _list(self, count: int) -> tuple[Any, Any]:
-        return numpy.uint64(self._address), numpy.uint32(count)
+    def _run_on(self, blocks: Any, count: int, name: str, grid: int, block: int, *arguments: Any) -> None:
+        """The list is on the device only during the launch, so that it is in no reading of free memory.
+
+        Mapped host memory will not do: with kernels writing there, an H100's malloc gave out some blocks twice.
+        """
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.Memory(blocks.nbytes), 0)
+        memory.copy_from_host(blocks.ctypes.data, blocks.nbytes)
+        self._run(name, grid, block, numpy.uint64(memory.ptr), numpy.uint32(count), *arguments)
+        memory.copy_to_host(blocks.ctypes.data, blocks.nbytes)
 
     def _run(self, name: str, grid: int, block: int, *arguments: Any) -> None:
         kernel = self._module.get_function(name)
