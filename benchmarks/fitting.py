@@ -78,6 +78,7 @@ def race(name, job):
         gpumemlab.release()
         start = time.perf_counter()
         n = find(counted)
+        torch.cuda.empty_cache()  # fit ends with the memory given back, so all do
         seconds[finder] = time.perf_counter() - start
         counts = f"{len(tries):2} tries  {tries.count(False):2} failed"
         print(f"{name:10} {finder:10} n = {n:6}  {counts}  {seconds[finder]:5.2f} s")

@@ -157,3 +157,12 @@ def test_a_neighbour_never_causes_a_wrong_figure(chance):
         assert found.findings == truth.findings
         assert all(rows == truth.tables[name] for name, rows in found.tables.items())
     assert answers or chance > 0.0002
+
+
+def test_a_page_that_the_context_left_half_full_misleads_nothing():
+    def used(profile):
+        (device := Simulator(profile)).allocate("malloc", 700_000)
+        return device
+
+    values = {"allocators": "malloc", "sizes": "400, 1 MiB"}
+    assert measure("allocation-sweep", make=used, **values).tables == measure("allocation-sweep", **values).tables

@@ -76,9 +76,11 @@ def test_cost_predicts_new_traces(allocator, error):
     traces = [
         random_trace(seed, 4000, largest, 4 * GiB) for seed, largest in enumerate([MiB, 8 * MiB, 64 * MiB, 64 * MiB])
     ]
+    repeats = 7 if allocator == "cupy-pool" else 1  # its ties follow object addresses, so take its median run
     with Session(resolve()) as session:
-        recordings = session.fresh(play, allocator, traces)
-    for trace, real in zip(traces, recordings, strict=True):
+        recordings = session.fresh(play, allocator, traces * repeats)
+    for number, trace in enumerate(traces):
+        real = sorted(recordings[number :: len(traces)], key=max)[repeats // 2]
         priced = gpumemlab.cost(trace, allocator)
         print(allocator, f"{priced.peak_bytes / max(real) - 1:+.3%}", "exact" * (list(priced.used) == real))
         assert priced.peak_bytes == pytest.approx(max(real), rel=error, abs=2 * MiB * (allocator == "cupy-pool"))

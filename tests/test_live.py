@@ -4,7 +4,9 @@ import os
 import sys
 from types import SimpleNamespace
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 from support import H100, script, stand_in
 
 import gpumemlab
@@ -71,3 +73,14 @@ assert not MemoryHook.active and "size=3000000" in kept.lines[0]["source"] and "
 print(kept.peak_bytes, gpumemlab.cost(kept, "malloc", "sim:h100").peak_bytes)
 """
     assert script(code, env=stand_in()).splitlines()[-1] == f"3000400 {6 * MiB}"
+
+
+def test_a_notebooks_last_error_lets_go_of_its_arrays():
+    cells = [
+        "import gc, weakref\nclass Array: pass\ndef fails():\n    global seen\n    seen = weakref.ref(big := Array())\n    1 / 0",
+        "fails()",
+        "from gpumemlab.advice.release import _forget_tracebacks\ngc.collect()\nheld = bool(seen())\n_forget_tracebacks()\nheld, bool(seen())",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    NotebookClient(notebook, allow_errors=True).execute()
+    assert notebook.cells[-1].outputs[0].data["text/plain"] == "(True, False)"

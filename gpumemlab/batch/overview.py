@@ -69,13 +69,14 @@ def comparable(gpus: list[Gpu]) -> dict[str, list[Record | None]]:
 
 
 def finding_rows(records: list[Record | None]) -> list[tuple[str, list[tuple[Any, bool]]]]:
-    """Each finding's value on each GPU, and whether it is odd: unlike the commonest, or unlike the only other."""
+    """Each finding's value on each GPU, and whether it is odd: unlike most of them, or unlike the only other."""
     findings = [flatten(record.findings) if record else {} for record in records]
     rows = []
     for name in dict.fromkeys(name for own in findings for name in own):
         values = [own.get(name) for own in findings]
-        counts = Counter(repr(value) for value in values if value is not None).most_common()
-        usual = counts[0][0] if len(counts) > 1 and counts[0][1] > counts[1][1] else None
-        split = len(counts) == 2 and not usual
-        rows.append((name, [(v, v is not None and (split or usual not in (None, repr(v)))) for v in values]))
+        if known := [repr(value) for value in values if value is not None]:
+            usual, count = Counter(known).most_common(1)[0]
+            pair = len(known) == 2 and count == 1
+            odd = (v is not None and (pair or (2 * count > len(known) and repr(v) != usual)) for v in values)
+            rows.append((name, list(zip(values, odd, strict=True))))
     return rows

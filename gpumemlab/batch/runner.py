@@ -73,8 +73,10 @@ def run(jobs: list[Job], out: str | Path, finished: Callable[[Record], object] =
         try:
             for future in as_completed([pool.submit(work, job) for job in jobs]):
                 future.result()
-        except KeyboardInterrupt:
+        except BaseException as error:  # after a full disk too, the rest is stopped rather than lost one by one
             stopping = True
+            if not isinstance(error, KeyboardInterrupt):
+                raise
         finally:
             kernels.stop()
     ordered = [records[job.experiment] for job in jobs if job.experiment in records]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -61,7 +62,7 @@ class Grid:
 
     def _simulated(self, name: str) -> Target:
         beside = self._home / name[4:]
-        return resolve(f"sim:{beside}" if beside.is_file() else name)
+        return resolve(f"sim:{beside}" if os.path.isfile(beside) else name)
 
     def jobs(self, gpus: list[Target]) -> list[Job]:
         """Devices take turns in the order, and a run that is listed twice is done once."""

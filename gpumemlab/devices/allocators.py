@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import cupy
+import psutil
 from cupy.cuda import runtime
 
 from ..model.errors import OutOfMemory, Skipped
@@ -42,7 +43,9 @@ def build(name: str, ordinal: int) -> Allocator:
     if name == "async":
         return Allocator(lambda size: runtime.mallocAsync(size, 0), _free_async, runtime.deviceSynchronize)
     if name == "pinned":
-        return Allocator(_pinned, runtime.freeHost)
+        # Page-locked memory cannot be swapped out, so too much of it stalls the whole machine.
+        pinned = Allocator(lambda size: runtime.hostAlloc(size, 0), runtime.freeHost)
+        return _within(psutil.virtual_memory().available // 4, pinned)
     return {"managed": _managed, "cupy-pool": _cupy_pool, "torch": _torch}[name](ordinal)
 
 
@@ -50,40 +53,39 @@ def _free_async(address: int) -> None:
     runtime.freeAsync(address, 0)
 
 
-def _pinned(size: int) -> int:
-    if size > 1 << 20:
-        import psutil
+def _within(budget: int, source: Allocator) -> Allocator:
+    """Refuses what would take all blocks together over the budget."""
+    sizes: dict[int, int] = {}
 
-        # Page-locked memory cannot be swapped out, so too much of it stalls the whole machine.
-        if size > psutil.virtual_memory().available // 4:
+    def allocate(size: int) -> int:
+        nonlocal budget
+        if size > budget:
             raise OutOfMemory(size)
-    return runtime.hostAlloc(size, 0)
+        sizes[address := source.allocate(size)] = size
+        budget -= size
+        return address
+
+    def free(address: int) -> None:
+        nonlocal budget
+        budget += sizes.pop(address)
+        source.free(address)
+
+    return Allocator(allocate, free)
 
 
 def _managed(ordinal: int) -> Allocator:
-    """Oversubscribed managed memory can hang a GPU, so all blocks together stay within half of free memory."""
-    sizes: dict[int, int] = {}
-    held = start = 0
+    """Oversubscribed managed memory can hang a GPU, so half of what was free stays free, rounding included."""
+    half = runtime.memGetInfo()[0] // 2
 
     def allocate(size: int) -> int:
-        nonlocal held, start
-        free = runtime.memGetInfo()[0]
-        start = start if sizes else free
-        if size > free // 2 or max(held, start - free) + size > start // 2:
+        if runtime.memGetInfo()[0] - size < half:
             raise OutOfMemory(size)
         address = runtime.mallocManaged(size)
-        sizes[address] = size
-        held += size
         runtime.memset(address, 0, size)  # untouched managed memory may have no pages behind it
         runtime.deviceSynchronize()
         return address
 
-    def free(address: int) -> None:
-        nonlocal held
-        held -= sizes.pop(address)
-        runtime.free(address)
-
-    return Allocator(allocate, free)
+    return _within(half, Allocator(allocate, runtime.free))
 
 
 def _cupy_pool(ordinal: int) -> Allocator:

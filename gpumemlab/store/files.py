@@ -8,7 +8,8 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..model.errors import InputError
@@ -20,8 +21,7 @@ def writable_folder(path: str | Path) -> Path:
     """Make the folder and prove that it takes a file, before any work is done for it."""
     folder = Path(path).expanduser().absolute()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (probe := _partial(folder / "probe")).write_bytes(b".")
+        write_file(probe := _partial(folder / "probe"), ".")
     except (OSError, ValueError) as error:
         problem = "it is a file" if os.path.isfile(folder) else getattr(error, "strerror", error)
         raise InputError(f"cannot write to the folder {path}: {problem}") from None
@@ -38,25 +38,32 @@ def _partial(path: Path) -> Path:
     return path.with_name(PARTIAL + secrets.token_hex(6))
 
 
-def write_file(path: Path, content: bytes | str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+@contextmanager
+def _staged(path: Path) -> Iterator[Path]:
+    """A hidden name beside `path` to build under. It takes that name at the end, or is removed."""
     partial = _partial(path)
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
         partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            shutil.rmtree(partial) if partial.is_dir() else partial.unlink()
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    with _staged(path) as partial:
+        partial.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> Path:
     """A new folder; one that holds something is never replaced."""
-    (partial := _partial(path)).mkdir(parents=True)
-    try:
+    with _staged(path) as partial:
+        partial.mkdir()
         for name, content in files.items():
             (partial / Path(name).name).write_bytes(content)
-        partial.rename(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return path
 
 

@@ -61,7 +61,7 @@ def overlay(experiment: str, runs: Mapping[str, Bundle], allocators: tuple[str, 
             table = bundle.table(name)
             table = table[table.allocator.isin(allocators)] if allocators and "allocator" in table else table
             if len(table):
-                tables[textwrap.fill(f"{label[:80]} ({bundle.record.origin})", 30)] = table
+                tables[f"{label[:60].strip()} ({bundle.record.origin})"] = table
     if not tables:
         return None
     source = f"The first {len(tables)} of {len(runs)} runs" if len(tables) == MAX_RUNS < len(runs) else ""
@@ -82,7 +82,8 @@ def _staircases(tables: dict[str, DataFrame], source: str) -> Picture:
             worst = max(worst, (cost / size, f"A request of {format_size(size)} costs up to {format_size(cost)}"))
     byte_axis(ax, "x", log=True)
     byte_axis(ax, "y", log=True)
-    finish(ax, worst[1], "requested size", "cost of each block", "both")
+    finish(ax, worst[1], "requested size", "cost of each block", "both", legend=False)
+    ax.legend(loc="upper left", fontsize=7.5, edgecolor="none")
     return picture
 
 
@@ -92,7 +93,7 @@ def _bars(experiment: str, tables: dict[str, DataFrame], source: str) -> Picture
     for label, table in tables.items():
         values = value(table).groupby(category(table), sort=False)
         edge = {name: rows.max() if "fails" in name else rows.min() for name, rows in values}
-        series[label] = edge if experiment == "device-heap" else dict(values.mean())
+        series[textwrap.fill(label, 30)] = edge if experiment == "device-heap" else dict(values.mean())
     bars = sum(map(len, series.values()))
     ax = (picture := Picture(source, height=min(9, max(HEIGHT - 1, 1.5 + 0.16 * bars)))).axes[0]
     shown: Callable[[float], str] = (lambda share: f"{share:.0%}") if meaning.startswith("share") else format_size
