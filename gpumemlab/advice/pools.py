@@ -61,7 +61,8 @@ class Pools:
     def clear_plans(self) -> None:
         if self.cupy:
             with self.cupy.cuda.Device(self.ordinal):
-                self.cupy.fft.config.get_plan_cache().clear()
+                if (plans := self.cupy.fft.config.get_plan_cache()).get_curr_size():  # clearing collects garbage: slow
+                    plans.clear()
         if self.torch:
             self.torch.backends.cuda.cufft_plan_cache[self.ordinal].clear()
 
