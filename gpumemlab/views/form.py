@@ -14,10 +14,14 @@ from ..devices.targets import resolve
 from ..experiments.common.definition import Experiment, Parameters
 from ..model.errors import InputError
 from ..model.schema import ALLOCATORS
-from ..model.sizes import exact_size
+from ..model.sizes import exact_size, parse_size
 from .colours import RED
 from .markup import Html
 from .sliders import WIDE
+
+
+def _holds_sizes(field: Any) -> bool:
+    return parse_size.__name__ in f"{field.annotation}{field.metadata}"
 
 
 def _typed(value: Any, size: bool) -> str:
@@ -47,7 +51,7 @@ class Form(widgets.VBox):
                     options=ALLOCATORS, value=value, rows=len(ALLOCATORS), **look
                 )
             else:
-                self.controls[name] = widgets.Text(_typed(value, "parse_size" in repr(fields[name])), **look)
+                self.controls[name] = widgets.Text(_typed(value, _holds_sizes(fields[name])), **look)
         self.messages = {name: widgets.HTML(layout={"flex": "1"}) for name in self.controls}
         for control in self.controls.values():
             control.observe(lambda change: changed(), "value")

@@ -54,9 +54,8 @@ def plan_bar(plan: Plan, n: int, scale: int = 0) -> str:
     parts |= {"other buffers": sum(packed.costs[NAMED_BUFFERS:]), "reserve": plan.spec.reserve}
     over = sum(parts.values()) - plan.room_bytes
     verdict = "fits" if packed.fits and over <= 0 else "does not fit"
-    if over > 0:
-        return markup.bar({"short": over}, f"{plan.profile.name}: {_at(plan, n)} {verdict}", max(scale, over))
-    return markup.bar(parts | {"left": -over}, f"{plan.profile.name}: {_at(plan, n)} {verdict}", scale)
+    parts = {"all of the card": plan.room_bytes, "short": over} if over > 0 else parts | {"left": -over}
+    return markup.bar(parts, f"{plan.profile.name}: {_at(plan, n)} {verdict}", max(scale, sum(parts.values())))
 
 
 def _at(plan: Plan, n: int) -> str:
