@@ -46,11 +46,13 @@ def gaps_trace(events):
 
 def cost(folder):
     for kind, make in {"random": lambda n: random_trace(1, n, 64 * MiB, 8 * GiB), "100,000 gaps": gaps_trace}.items():
-        times = []
+        times, calls = [], []
         for events in 100_000, 1_000_000:
             write_trace(path := folder / "trace.csv", make(events))
             times.append(command("-m", "gpumemlab", "cost", path, "--device", DEVICE, "--json"))
+            calls.append(min(seconds(lambda path=path: gpumemlab.cost(path, device=DEVICE)) for _ in range(3)))
         print(f"cost, {kind}: a million events in {times[1]:.1f} s, {times[1] / times[0]:.1f}× the time of 100,000")
+        print(f"  as a Python call: {calls[1]:.1f} s, {calls[1] / calls[0]:.1f}×")
     if sys.platform == "linux":
         import resource
 

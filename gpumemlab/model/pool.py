@@ -92,7 +92,6 @@ class Pool:
         self._large: Shelf = [], {}
         self._bin = _Queue if rules.ties == "oldest" else SortedList
         self._granule, self._shared_max, self._caches = rules.granule_bytes, rules.shared_max, rules.kind == "cache"
-        self._shelf_of: dict[int, Shelf] = {}
 
     def allocate(self, size: int) -> int:
         size = -(-size // self._granule) * self._granule
@@ -109,12 +108,11 @@ class Pool:
             self._open(address + size, room - size, shelf)
             room = size
         self.blocks[address] = room
-        self._shelf_of[address] = shelf
         return address
 
     def free(self, address: int) -> None:
-        shelf = self._shelf_of.pop(address)
-        start, size = self._merge(address, self.blocks.pop(address))
+        shelf = self._small if (size := self.blocks.pop(address)) <= self._shared_max else self._large
+        start, size = self._merge(address, size)
         if not self._caches and self.segments.get(start) == size:
             self._release(start)
         else:
