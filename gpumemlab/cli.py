@@ -47,6 +47,7 @@ def _parser() -> _Parser:
     add("--out", metavar="DIR", default="results", help="each run gets a new folder here (default: results)")
     add = command("lab", "copy the missing notebooks to a folder and open JupyterLab; other options go to Jupyter")
     add("folder", nargs="?", metavar="DIR", default="gpumemlab-notebooks", help="default: gpumemlab-notebooks")
+    add("--port", help="Jupyter's port; write its other options as --name=value")
     command("devices", "list GPUs and simulated profiles", "json")
     add = command("cost", "what a trace costs", "device", "json")
     add("trace", metavar="TRACE", help="a CSV with op, id and size; RMM's log; or a PyTorch snapshot")

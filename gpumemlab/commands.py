@@ -58,7 +58,7 @@ def run(arguments: Namespace) -> Answer:
 def lab(arguments: Namespace) -> Answer:
     from .batch.notebooks import open_lab
 
-    open_lab(arguments.folder, arguments.rest)
+    open_lab(arguments.folder, [f"--port={arguments.port}"] * bool(arguments.port) + arguments.rest)
     return Answer()
 
 

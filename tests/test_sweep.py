@@ -33,7 +33,7 @@ def launch(tmp_path):
     yield launch
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
 
 
 @pytest.fixture

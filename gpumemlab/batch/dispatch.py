@@ -91,9 +91,11 @@ def dispatch(client: Client, jobs: list[Job]) -> Generator[Bundle, None, None]:
     pending: dict[Future, Job] = {}
     watch = _Watch(client)
     try:
-        for job in jobs:
+        for place, job in enumerate(jobs):
             key = f"{job.experiment}-{secrets.token_hex(12)}"
-            future = client.submit(run_job, job, code_version(), key=key, resources={_resource(job): 1})
+            future = client.submit(
+                run_job, job, code_version(), key=key, resources={_resource(job): 1}, priority=-place
+            )
             pending[future] = job
             future.add_done_callback(arrived.put)
         while pending:
