@@ -11,7 +11,7 @@ import numpy
 from ..model.profile import Rules
 from ..model.replay import Replay
 from ..model.sizes import format_size
-from ..model.text import text_table
+from ..model.text import Described
 from ..model.trace import Trace
 
 WORST_SIZES = 10
@@ -32,7 +32,7 @@ def live_blocks(trace: Trace, event: int) -> Any:
 
 
 @dataclass(repr=False)
-class Cost:
+class Cost(Described):
     trace: Trace
     played: Replay
     allocator: str
@@ -127,6 +127,3 @@ class Cost:
     def to_dict(self) -> dict[str, Any]:
         names = "peak_bytes requested_peak_bytes allocator origin exact basis parts worst_sizes first_refused notes"
         return {name: getattr(self, name) for name in names.split()} | {"events": len(self.trace.events)}
-
-    def __repr__(self) -> str:
-        return "\n\n".join(filter(None, ["\n".join(self.sentences()), *map(text_table, self.listings())]))

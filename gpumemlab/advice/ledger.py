@@ -10,12 +10,12 @@ from ..devices import driver, nvml
 from ..devices.targets import Target
 from ..model.profile import Profile
 from ..model.sizes import format_size
-from ..model.text import text_table
+from ..model.text import Described
 from .pools import Pools
 
 
 @dataclass(repr=False)
-class Ledger:
+class Ledger(Described):
     gpu: str
     simulated: bool
     total_bytes: int | None
@@ -31,9 +31,6 @@ class Ledger:
     def listings(self) -> list[list[dict[str, Any]]]:
         total = self.total_bytes or 1
         return [[{"part": name, "size_bytes": size, "share": size / total} for name, size in self.parts.items()]]
-
-    def __repr__(self) -> str:
-        return "\n\n".join(["\n".join(self.sentences()), *map(text_table, self.listings())]).strip()
 
 
 def take_ledger(gpu: Target, profile: Profile | None) -> tuple[int | None, dict[str, int], list[str]]:

@@ -13,9 +13,9 @@ from ..model.errors import InputError
 from ..model.packing import Packed, pack
 from ..model.profile import Profile
 from ..model.sizes import format_size, round_up
-from ..model.text import text_table
+from ..model.text import Described
 from .plan_file import Blocks, Demand
-from .sizing import largest_n
+from .sizing import NeverGrows, largest_n
 
 BASE_ALIGNMENT = 256  # what CUDA promises of every allocation
 FFT_ROUNDS, FFT_START = 4, 16
@@ -27,7 +27,7 @@ def padded(size: int, alignment: int) -> int:
 
 
 @dataclass(repr=False)
-class Plan:
+class Plan(Described):
     demand: Demand
     profile: Profile
     fft_work: Callable[[int, int], int]
@@ -90,9 +90,7 @@ class Plan:
         step = self.spec.multiple_of
         try:
             return step * largest_n(lambda k: price(k * step), sum(self._regions), start // step)
-        except InputError as error:
-            if "never grows" not in str(error):
-                raise
+        except NeverGrows as error:
             raise InputError(f"buffers: {', '.join(map(repr, self.blocks(1).names[:3]))}: {error}") from None
 
     def _search(self) -> int:
@@ -154,7 +152,7 @@ class Plan:
     def _layout(self, n: int) -> tuple[list[int], list[int], int]:
         """Offsets and strides in one flat allocation, and its size."""
         blocks, offsets, end = self.blocks(n), [], 0
-        most = max(BASE_ALIGNMENT, *blocks.alignments, 0)
+        most = max([BASE_ALIGNMENT, *blocks.alignments])
         if most == BASE_ALIGNMENT:
             strides = [-(-size // most) * most for size in blocks.sizes]
             *offsets, end = accumulate(map(mul, strides, blocks.counts), initial=0)
@@ -207,8 +205,9 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         names = "n fits cost_bytes left_bytes short_bytes host_bytes allocator buffers flat notes"
-        trust = {"origin": "predicted", "exact": self.profile.exact(self.allocator), "basis": self.sentences()[-1]}
+        trust = {
+            "origin": "predicted",
+            "exact": self.profile.exact(self.allocator),
+            "basis": self.profile.accuracy(self.allocator),
+        }
         return {name: getattr(self, name) for name in names.split()} | {"reserve_bytes": self.spec.reserve} | trust
-
-    def __repr__(self) -> str:
-        return "\n\n".join(filter(None, ["\n".join(self.sentences()), *map(text_table, self.listings())]))

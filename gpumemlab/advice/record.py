@@ -12,13 +12,13 @@ from typing import Any, Self
 
 from ..model.errors import InputError
 from ..model.sizes import format_size
-from ..model.text import text_table
+from ..model.text import Described
 from ..model.trace import Trace
 from ..store.traces import write_trace
 from .cost import live_blocks, requested
 
 
-class Recording:
+class Recording(Described):
     """Sees this thread's allocations from CuPy's pools, from `with` to its end."""
 
     def __init__(self) -> None:
@@ -89,6 +89,3 @@ class Recording:
 
     def listings(self) -> list[list[dict[str, Any]]]:
         return [self.lines]
-
-    def __repr__(self) -> str:
-        return "\n\n".join([*self.sentences(), text_table(self.lines)]).strip()

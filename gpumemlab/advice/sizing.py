@@ -10,6 +10,10 @@ MAX_N = 1 << 50
 SECANT_STEPS = 12
 
 
+class NeverGrows(InputError):
+    """Every n fits."""
+
+
 def largest_n(price: Callable[[int], tuple[int, bool]], room: int, start: int = 1) -> int:
     """An n for which `price(n)`, a cost and whether it fits, says yes while n + 1 says no; 0 if n = 1 does not fit.
 
@@ -23,7 +27,7 @@ def largest_n(price: Callable[[int], tuple[int, bool]], room: int, start: int = 
         if high is not None and high - low == 1:
             return low
         if low >= MAX_N:
-            raise InputError("the cost never grows with n")
+            raise NeverGrows("the cost never grows with n")
         slope, stride = (cost - last_cost) / (n - last_n), abs(n - last_n)
         last_n, last_cost, steps = n, cost, steps + 1
         guess = n + int((room - cost) // slope) if slope > 0 else n + (8 * stride if fits else -8 * stride)

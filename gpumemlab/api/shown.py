@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from abc import abstractmethod
+from typing import TYPE_CHECKING
 
+from ..model.text import Described
 from ..views import markup
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-class Shown:
-    sentences: Callable[[], list[str]]
-    listings: Callable[[], list[list[dict[str, Any]]]]
-
-    def _figure(self) -> str:
-        return ""
+class Shown(Described):
+    @abstractmethod
+    def _figure(self) -> str: ...
 
     @property
     def table(self) -> DataFrame:

@@ -108,9 +108,7 @@ def _front_page(site: Path, gpus: list[Gpu], damaged: list[str]) -> str:
     chosen, pictures = comparable(gpus), {}
     for experiment in OVERLAYS:
         pairs = [(gpu, r) for gpu, r in zip(gpus, chosen.get(experiment, ()), strict=False) if r and r.status == "ok"]
-        bundles = {
-            gpu.name + " " * gpu.simulated: read_bundle(site / "runs" / r.id) for gpu, r in pairs[: MAX_RUNS + 1]
-        }
+        bundles = [(gpu.name, read_bundle(site / "runs" / r.id)) for gpu, r in pairs[: MAX_RUNS + 1]]
         try:
             picture = overlay(experiment, bundles, ("malloc", "managed")) or overlay(experiment, bundles)
         except (ValueError, AttributeError, TypeError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,3 +38,16 @@ def text_table(rows: Sequence[Mapping[str, Any]], most: int = 30) -> str:
         columns.append([align(text, max(map(len, cells))) for text in cells])
     lines = ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
     return "\n".join(lines + [f"… and {len(rows) - most:,} more"] * (len(rows) > most))
+
+
+class Described(ABC):
+    """An answer made of sentences and tables."""
+
+    @abstractmethod
+    def sentences(self) -> list[str]: ...
+
+    @abstractmethod
+    def listings(self) -> list[list[dict[str, Any]]]: ...
+
+    def __repr__(self) -> str:
+        return "\n\n".join(filter(None, ["\n".join(self.sentences()), *map(text_table, self.listings())]))

@@ -88,7 +88,7 @@ class Explorer(widgets.VBox):
     def _show(self, bundle: Bundle) -> None:
         record = bundle.record
         pictures = [markup.image(bundle.files[f"{name}.png"], alt) for name, alt in record.plots.items()]
-        recent = dict(list(self.runs.items())[-MAX_RUNS:])
+        recent = list(self.runs.items())[-MAX_RUNS:]
         if len(recent) > 1 and (together := overlay(record.experiment, recent)):
             pictures.insert(0, markup.image(together.png(), f"Runs overlaid. {together.alt}"))
         self.result.value = Html(markup.findings(record) + "".join(pictures) + markup.advice(record))._repr_html_()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from itertools import cycle
 
 from pandas import DataFrame, Series
@@ -52,11 +52,11 @@ BARS: dict[str, tuple[str, Callable[[DataFrame], Series], Callable[[DataFrame], 
 }
 
 
-def overlay(experiment: str, runs: Mapping[str, Bundle], allocators: tuple[str, ...] = ()) -> Picture | None:
+def overlay(experiment: str, runs: Sequence[tuple[str, Bundle]], allocators: tuple[str, ...] = ()) -> Picture | None:
     """The first MAX_RUNS of the runs, by their labels; None where there is nothing to draw."""
     name = BARS[experiment][0] if experiment in BARS else "sweep"
     tables: dict[str, DataFrame] = {}
-    for label, bundle in runs.items():
+    for label, bundle in runs:
         if name in bundle.record.tables and len(tables) < MAX_RUNS:
             table = bundle.table(name)
             table = table[table.allocator.isin(allocators)] if allocators and "allocator" in table else table
