@@ -80,10 +80,13 @@ def test_a_site_grows_and_rebuilds_from_itself(results, tmp_path):
     assert written and all(path.stat().st_mtime_ns == when for path, when in written.items())
 
 
-def test_someone_elses_page_is_not_overwritten(results, tmp_path):
+def test_someone_elses_page_is_not_overwritten(results, tmp_path, monkeypatch):
     (tmp_path / "index.html").write_text("mine")
-    with pytest.raises(InputError, match="did not write"):
-        build_site([results], tmp_path)
+    for home in "HOME", "USERPROFILE":
+        monkeypatch.setenv(home, str(tmp_path))
+    for out in tmp_path, "~":
+        with pytest.raises(InputError, match="did not write"):
+            build_site([results], out)
 
 
 def test_tables_load_tidy_with_text_as_text(results):

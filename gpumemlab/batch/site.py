@@ -55,18 +55,19 @@ def _public(record: Record) -> Record:
 def build_site(folders: Iterable[str | Path], out: str | Path, single: bool = False) -> Site:
     """Add the folders' results to the site in `out`. With `single`, its front page is the one GPU's report."""
     folders, damaged = list(folders), list[str]()
-    if (Path(out) / "index.html").exists() and not is_site(Path(out)):
+    site = Path(out).expanduser().absolute()
+    if (site / "index.html").exists() and not is_site(site):
         raise InputError(f"{out} has an index.html that gpumemlab did not write: choose another folder")
-    runs = Path(out).expanduser().absolute() / "runs"
+    runs = site / "runs"
     records: list[Record] = []
-    for bundle in read_all([*folders, *([runs] if is_site(runs.parent) and runs.is_dir() else [])], damaged):
+    for bundle in read_all([*folders, *([runs] if is_site(site) and runs.is_dir() else [])], damaged):
         if not records:
             writable_folder(out)
         records.append(_publish(bundle, runs))
     if not records:
         detail = f": {damaged[0]}" if damaged else ""
         raise InputError(f"there is no readable result under {', '.join(map(str, folders))}{detail}")
-    site, gpus = runs.parent, group_by_gpu(records)
+    gpus = group_by_gpu(records)
     for gpu in gpus:
         if profile := gpu.profile:
             write_file(site / "gpus" / gpu.key / "profile.json", profile.to_json())
