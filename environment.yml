@@ -12,14 +12,18 @@ dependencies:
   - libcufft
   - beautifulsoup4
   - cloudpickle
+  - cuda-pathfinder
   - distributed>=2025.4
   - ipykernel
   - ipywidgets>=8.1
   - jinja2
+  - jupyter_client
   - jupyterlab>=4.1
   - lazy-loader
   - matplotlib-base>=3.8
+  - nbclient
   - nbconvert-core>=7.16.5
+  - nbformat
   - nvidia-ml-py>=12.535.133
   - pandas
   - papermill>=2.6
@@ -28,7 +32,9 @@ dependencies:
   - pydantic>=2.10
   - pyyaml
   - rich
-  - xopen>=2
+  - seaborn-base>=0.13
+  - tabulate
+  - xopen>=2.0.2
   - pip
   - pip:
       - .

@@ -10,12 +10,12 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from gpumemlab.advice.cost.batch_size import batch_size
-from gpumemlab.advice.cost.ranking import rank_settings
 from gpumemlab.model.replay import least_memory, replay
 from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import format_size
-from gpumemlab.store.snapshots import read_snapshot
+from gpumemlab.programs.analyse.ranking import rank_settings
+from gpumemlab.programs.analyse.readers.snapshots import read_snapshot
+from gpumemlab.programs.fit.batch_size import batch_size
 
 FOLDER = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent / "tests" / "data" / "jobs"
 TRUTH = list(csv.DictReader((FOLDER / "truth.csv").read_text().splitlines()))

@@ -9,15 +9,15 @@ import time
 from bisect import bisect_left
 
 import gpumemlab
-from gpumemlab.devices.session import Session
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device.session import Session
+from gpumemlab.device.steps import heap as heap_probing
+from gpumemlab.device.steps import heap_limit
+from gpumemlab.device.steps.filling import take_largest
+from gpumemlab.device.steps.holding import Holding
+from gpumemlab.device.steps.rules import find_rules
+from gpumemlab.device.targets import resolve
 from gpumemlab.experiments import allocation_sweep
 from gpumemlab.model.sizes import GiB, MiB, ceil_div
-from gpumemlab.probes import heap as heap_probing
-from gpumemlab.probes import heap_limit
-from gpumemlab.probes.filling import take_largest
-from gpumemlab.probes.holding import Holding
-from gpumemlab.probes.rules import find_rules
 
 
 def timed(function):

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import gpumemlab
-from gpumemlab.advice.live.fit import Candidates, fit_job
+from gpumemlab.programs.fit.fit import Candidates, fit_job
 
 MiB = 1 << 20
 SHAPES = {

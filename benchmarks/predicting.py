@@ -16,7 +16,7 @@ from statistics import median
 import gpumemlab
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
-from gpumemlab.store.traces import write_trace
+from gpumemlab.programs.analyse.readers.traces import write_trace
 
 DEVICE = "sim:h100"
 JOBS = Path(__file__).parents[1] / "tests/data/jobs"

@@ -7,13 +7,13 @@ import time
 from functools import partial
 from pathlib import Path
 
-from gpumemlab.advice.cost.ranking import rank_settings
 from gpumemlab.model.pytorch import with_pytorch
 from gpumemlab.model.replay import least_memory, replay
 from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
-from gpumemlab.store.snapshots import read_snapshot
+from gpumemlab.programs.analyse.ranking import rank_settings
+from gpumemlab.programs.analyse.readers.snapshots import read_snapshot
 
 ALLOCATORS = with_pytorch({})
 JOBS = Path(__file__).parent.parent / "tests" / "data" / "jobs"

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import gpumemlab
 from gpumemlab.experiments import NAMES
-from gpumemlab.store.results import Bundle
+from gpumemlab.results.results import Bundle
 
 NOTEBOOK_BYTES = 150_000
 AXES = {

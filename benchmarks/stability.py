@@ -9,8 +9,8 @@ import sys
 import time
 
 import gpumemlab
-from gpumemlab.devices import nvml
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device import nvml
+from gpumemlab.device.targets import resolve
 
 if __name__ == "__main__":
     gpu, folders = resolve("cuda:0"), []

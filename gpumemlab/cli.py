@@ -12,15 +12,17 @@ from typer import Argument, Option
 
 import gpumemlab
 
-from .drawing.answer import Answer
 from .experiments import NAMES
 from .model.errors import InputError, OutOfMemory, RunError, Skipped
+from .plots.answer import Answer
 
 FINE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 Json = Annotated[bool, Option("--json", help="print only JSON")]
 Device = Annotated[str | None, Option(metavar="D", help="auto (the default), cuda:N, a UUID, sim:NAME or sim:PATH")]
-Capacity = Annotated[str | None, Option(metavar="SIZE", help="the memory that the job may have, after the context")]
+Capacity = Annotated[str | None, Option(metavar="SIZE", help="the memory for the allocator's pool alone")]
+GpuMemory = Annotated[str | None, Option(metavar="SIZE", help="the GPU's total memory, as nvidia-smi shows it")]
+Gpu = Annotated[int | None, Option(metavar="N", help="judge only this GPU of a recording")]
 Settings = Annotated[str | None, Option(metavar="TEXT", help="PYTORCH_CUDA_ALLOC_CONF; by default a snapshot's own")]
 Results = Annotated[str, Option(metavar="DIR", help="the folder for results")]
 TlsCa = Annotated[str | None, Option(metavar="PEM", help="the authority's certificate")]
@@ -39,8 +41,13 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value.item()
 
 
-def _or_auto(device: str | None) -> str:
-    return "auto" if device is None else device
+def _given(**options: Any) -> dict[str, Any]:
+    """The options that were typed, so that each default stands only in the function that takes it."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _one_or_many(files: list[Path]) -> Path | list[Path]:
+    return files[0] if len(files) == 1 else files
 
 
 @app.callback(invoke_without_command=True)
@@ -90,29 +97,33 @@ def lab(
 @app.command()
 def devices(as_json: Json = False) -> None:
     """List GPUs and simulated profiles."""
-    from .probes.listing import DeviceList
+    from .device.listing import DeviceList
 
     _print(DeviceList(), as_json)
 
 
 @app.command()
 def cost(
-    trace: Annotated[Path, Argument(metavar="TRACE", help="a PyTorch snapshot, a CSV of allocations, or RMM's log")],
+    files: Annotated[list[Path], Argument(metavar="FILE", help="PyTorch snapshots, traces, RMM's logs, or a folder")],
     allocator: Annotated[str | None, Option(metavar="A", help="by default the trace's own, or malloc")] = None,
     settings: Settings = None,
+    gpu_memory: GpuMemory = None,
     capacity: Capacity = None,
+    gpu: Gpu = None,
     device: Device = None,
     timeline: Annotated[Path | None, Option(metavar="OUT.csv", help="write a row for each event")] = None,
     plot: Annotated[Path | None, Option(metavar="OUT.png", help="draw the timeline")] = None,
     as_json: Json = False,
 ) -> int:
     """The least memory in which a trace runs. Exits 1 if it does not fit."""
-    from .store.files import require_output, write_file
+    from .results.files import require_output, write_file
 
     for path in timeline, plot:
         if path:
-            require_output(path, source=trace)
-    priced = gpumemlab.cost(trace, allocator, device, settings=settings, capacity=capacity)
+            for file in files:
+                require_output(path, source=file)
+    options = _given(settings=settings, gpu_memory=gpu_memory, capacity=capacity, gpu=gpu)
+    priced = gpumemlab.cost(_one_or_many(files), allocator, device, **options)
     if timeline:
         priced.save_timeline(timeline)
     if plot:
@@ -123,17 +134,24 @@ def cost(
 
 @app.command()
 def explain(
-    file: Annotated[str, Argument(metavar="FILE", help="an error, a log, a snapshot or a trace; - is stdin")] = "-",
+    files: Annotated[
+        list[Path] | None, Argument(metavar="FILE", help="an error or log (- is stdin), or snapshots and traces")
+    ] = None,
     settings: Settings = None,
+    gpu_memory: GpuMemory = None,
     capacity: Capacity = None,
+    gpu: Gpu = None,
     device: Device = None,
+    html: Annotated[Path | None, Option(metavar="PAGE", help="also write a recording's answer as one page")] = None,
     as_json: Json = False,
 ) -> None:
-    """Name the cause of an out-of-memory error, and its cure."""
-    if file == "-" and sys.stdin.isatty():
+    """Name the cause of an out-of-memory error, and its fix."""
+    from_stdin = not files or files == [Path("-")]
+    if from_stdin and sys.stdin.isatty():
         print("Paste the error, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", file=sys.stderr)
-    source = sys.stdin.buffer if file == "-" else Path(file)
-    _print(gpumemlab.explain(source, settings=settings, capacity=capacity, device=device), as_json)
+    source = _one_or_many(files) if files and not from_stdin else sys.stdin.buffer
+    options = _given(settings=settings, gpu_memory=gpu_memory, capacity=capacity, gpu=gpu, device=device, html=html)
+    _print(gpumemlab.explain(source, **options), as_json)
 
 
 @app.command()
@@ -141,13 +159,16 @@ def fit(
     snapshots: Annotated[
         list[tuple[str, str]], Option("--from", metavar="N SNAPSHOT", help="a batch size and its snapshot; give two")
     ],
+    gpu_memory: GpuMemory = None,
     capacity: Capacity = None,
     settings: Settings = None,
     device: Device = None,
     as_json: Json = False,
 ) -> int:
     """The largest batch size that fits, from PyTorch snapshots of smaller ones."""
-    found = gpumemlab.fit(from_=snapshots, capacity=capacity, settings=settings, device=device)
+    found = gpumemlab.fit(
+        from_=snapshots, capacity=capacity, settings=settings, device=device, **_given(gpu_memory=gpu_memory)
+    )
     _print(found, as_json)
     return FINE if found.n else FAILED
 
@@ -156,9 +177,10 @@ def fit(
 def trace(
     command: Annotated[list[str], Argument(metavar="COMMAND", help="the program and its arguments, after --")],
     out: Annotated[Path | None, Option(metavar="FILE", help="the trace, as a CSV")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="end the job after N optimizer steps")] = None,
 ) -> int:
     """Run a CUDA program unchanged, and say what its allocations cost."""
-    traced = gpumemlab.trace(command, out=out)
+    traced = gpumemlab.trace(command, **_given(out=out, steps=steps))
     print(repr(traced), file=sys.stderr)  # standard output is the program's
     return traced.exit_code
 
@@ -167,12 +189,13 @@ def trace(
 def plan(
     file: Annotated[str, Argument(metavar="PLAN.yml")],
     device: Device = None,
+    gpu_memory: GpuMemory = None,
     verify: Annotated[bool, Option("--verify", help="allocate it in a worker process")] = False,
     allow_fill: Annotated[bool, Option("--allow-fill", help="verify even on a shared or display GPU")] = False,
     as_json: Json = False,
 ) -> int:
     """The largest n whose buffers fit. Exits 1 if none does."""
-    made = gpumemlab.plan(file, _or_auto(device))
+    made = gpumemlab.plan(file, **_given(device=device, gpu_memory=gpu_memory))
     as_predicted = made.verify(allow_fill)["as_predicted"] if verify else True
     _print(made, as_json)
     return FINE if made.fits and as_predicted else FAILED
@@ -183,6 +206,7 @@ def sweep(
     file: Annotated[str, Argument(metavar="SWEEP.yml")],
     out: Results = "results",
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="default: a local cluster")] = None,
+    rerun: Annotated[bool | None, Option("--rerun", help="also repeat the runs that are done")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="only list the runs")] = False,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
@@ -190,7 +214,9 @@ def sweep(
     as_json: Json = False,
 ) -> int:
     """Run a grid of experiments on Dask. It resumes."""
-    done = gpumemlab.sweep(file, out=out, scheduler=scheduler, tls=(tls_ca, tls_cert, tls_key), dry_run=dry_run)
+    done = gpumemlab.sweep(
+        file, out=out, scheduler=scheduler, tls=(tls_ca, tls_cert, tls_key), dry_run=dry_run, **_given(rerun=rerun)
+    )
     _print(done, as_json)
     if done.interrupted:
         return INTERRUPTED
@@ -232,7 +258,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Build the HTML site from results."""
-    from .batch.site import build_site
+    from .report.site import build_site
 
     site = build_site(folders, out, drop=drop or [])
     for problem in site.damaged:

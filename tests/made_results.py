@@ -1,7 +1,7 @@
 """Results made without measuring, for tests of what reads them."""
 
-from gpumemlab.store.files import table_csv
-from gpumemlab.store.results import Bundle, Provenance, Record
+from gpumemlab.results.files import table_csv
+from gpumemlab.results.results import Bundle, Provenance, Record
 
 
 def save(out, experiment="mine", gpu="Card A", uuid=None, driver="580", tables=None, files=None, **fields):

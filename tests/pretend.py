@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from support import H100
 
 from gpumemlab import OutOfMemory
-from gpumemlab.devices import driver, nvml, targets
+from gpumemlab.device import driver, nvml, targets
 from gpumemlab.model.pool import Card, build_pool
 from gpumemlab.model.sizes import GiB, MiB
-from gpumemlab.store.profiles import keep_profile
+from gpumemlab.results.profiles import keep_profile
 
 RESERVE = 480 * MiB
 

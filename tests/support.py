@@ -11,10 +11,10 @@ import nbformat
 import psutil
 import pytest
 
-from gpumemlab.devices.simulator import Simulator
-from gpumemlab.devices.targets import Target, resolve
+from gpumemlab.device.saving import measured_profile
+from gpumemlab.device.simulator import Simulator
+from gpumemlab.device.targets import Target, resolve
 from gpumemlab.experiments import find
-from gpumemlab.probes.saving import measured_profile
 
 TESTS = Path(__file__).parent
 DATA = TESTS / "data"

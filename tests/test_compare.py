@@ -9,12 +9,12 @@ from support import DATA, H100, cli
 
 import gpumemlab
 from gpumemlab import InputError, compare
-from gpumemlab.devices.simulator import Simulator
+from gpumemlab.device.simulator import Simulator
+from gpumemlab.device.steps.rules import measure_rules
 from gpumemlab.experiments import NAMES
 from gpumemlab.model.profile import BUILT_IN, Profile
 from gpumemlab.model.sizes import MiB
-from gpumemlab.probes.rules import measure_rules
-from gpumemlab.store.results import Bundle
+from gpumemlab.results.results import Bundle
 
 
 def profile(path, **changes):

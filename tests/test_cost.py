@@ -184,7 +184,7 @@ def test_the_least_memory_leads_and_is_a_budget():
 
 
 def test_the_peak_and_its_lines_need_no_search(monkeypatch):
-    monkeypatch.setattr("gpumemlab.advice.cost.answer.least_memory", None)
+    monkeypatch.setattr("gpumemlab.programs.analyse.answer.least_memory", None)
     job = gpumemlab.cost(JOBS / "gpt-32-default.pickle.gz")
     assert sum(line["held_bytes"] for line in job.lines) == 7_025_554_716 and job.peak_bytes == 7_625_244_672
     assert [line["where"] for line in job.lines[1:4]] == ["jobs.py:34", "jobs.py:19", "jobs.py:29"]

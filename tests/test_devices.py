@@ -9,12 +9,12 @@ import time
 import pytest
 from support import H100, all_gone, cli, family, posix, script, stand_in, wait_for
 
-from gpumemlab.devices import targets
-from gpumemlab.devices.allocators import process_groups
-from gpumemlab.devices.nvml import Card, Usage
-from gpumemlab.devices.session import Session
-from gpumemlab.devices.sharing import Ours
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device import targets
+from gpumemlab.device.allocators import process_groups
+from gpumemlab.device.nvml import Card, Usage
+from gpumemlab.device.session import Session
+from gpumemlab.device.sharing import Ours
+from gpumemlab.device.targets import resolve
 from gpumemlab.model.errors import Cancelled, OutOfMemory, RunError
 from gpumemlab.model.sizes import GiB, MiB
 
@@ -110,9 +110,9 @@ OPEN = """
 import platform, pytest
 from cupy.cuda import calls
 from gpumemlab import OutOfMemory
-from gpumemlab.devices.cuda import CudaDevice
-from gpumemlab.devices.sharing import Ours
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device.cuda import CudaDevice
+from gpumemlab.device.sharing import Ours
+from gpumemlab.device.targets import resolve
 OURS = {resolve().spec: Ours.this_process(resolve())}
 """
 
@@ -180,7 +180,7 @@ def test_under_host_ids_neither_the_notebook_nor_the_handle_is_a_stranger(tmp_pa
     code = """
 import gpumemlab, pathlib, pynvml, pytest
 from cupy.cuda import runtime
-from gpumemlab.devices import driver
+from gpumemlab.device import driver
 runtime.setDevice(0)
 driver.active_ordinals = lambda: [0]
 print(gpumemlab.decreasing_block(starts="1 GiB").findings["largest_block_bytes"])
@@ -246,8 +246,8 @@ def test_a_mig_slice_has_its_own_prefix(monkeypatch):
 def test_a_second_user_can_take_the_lock():
     code = """
 import os, sys
-from gpumemlab.devices.targets import Target
-from gpumemlab.devices.turns import lock_path, locked
+from gpumemlab.device.targets import Target
+from gpumemlab.device.turns import lock_path, locked
 gpu = Target("GPU-users", "GPU", uuid=f"GPU-users-{os.getpid()}")
 os.umask(0o077)
 for user in 60001, 60002:
@@ -264,8 +264,8 @@ lock_path(gpu, "lock").unlink()
 def test_a_working_worker_does_not_outlive_a_killed_caller():
     code = """
 import os, test_devices
-from gpumemlab.devices.session import Session
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device.session import Session
+from gpumemlab.device.targets import resolve
 with Session(resolve("sim:h100"), progress=lambda share, text: print(text, flush=True)) as session:
     session.fresh(test_devices.hang)
 """
@@ -280,8 +280,8 @@ def test_two_runs_on_one_gpu_take_turns():
     code = """
 import time
 from concurrent.futures import ThreadPoolExecutor
-from gpumemlab.devices.session import Session
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device.session import Session
+from gpumemlab.device.targets import resolve
 
 def turn(_):
     with Session(resolve()):

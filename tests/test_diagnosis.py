@@ -5,11 +5,11 @@ import pytest
 from support import DATA, cli
 
 import gpumemlab
-from gpumemlab.advice.cost.sources import Source, from_snapshot
-from gpumemlab.advice.cost.steps import inferred_steps
 from gpumemlab.model.sizes import KiB, MiB
 from gpumemlab.model.trace import Trace
-from gpumemlab.store.pickles import load_pickle
+from gpumemlab.programs.analyse.readers.pickles import load_pickle
+from gpumemlab.programs.analyse.sources import Source, from_snapshot
+from gpumemlab.programs.analyse.steps import inferred_steps
 
 JOBS = DATA / "jobs"
 CAUSES = {"gpt-32-died": "shortage", "prefetch-128-died": "fragmentation"}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import H100, measure, script
 
 import gpumemlab
-from gpumemlab.devices.simulator import Simulator
+from gpumemlab.device.simulator import Simulator
 from gpumemlab.experiments import NAMES, find
 from gpumemlab.model.errors import InputError, RunError, Skipped
 from gpumemlab.model.profile import Profile, Rules

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from support import DATA, cli, script
 
 from gpumemlab import InputError, explain
-from gpumemlab.advice.explain.failures import find_failures
-from gpumemlab.advice.explain.forms import FORMS, HARMLESS
-from gpumemlab.advice.explain.libraries import LIBRARIES
-from gpumemlab.advice.explain.recognise import is_out_of_memory
 from gpumemlab.model.sizes import GiB, parse_size
+from gpumemlab.programs.errors.failures import find_failures
+from gpumemlab.programs.errors.forms import FORMS, HARMLESS
+from gpumemlab.programs.errors.libraries import LIBRARIES
+from gpumemlab.programs.errors.recognise import is_out_of_memory
 
 ERRORS = DATA / "errors"
 REAL = {path.stem: path.read_text() for path in sorted(ERRORS.glob("*.txt"))}

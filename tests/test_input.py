@@ -10,8 +10,8 @@ from gpumemlab import InputError
 from gpumemlab.model.reading import read_bytes, read_text
 from gpumemlab.model.schema import as_list
 from gpumemlab.model.sizes import MiB, exact_size, format_size, parse_count, parse_size
-from gpumemlab.store.files import table_csv
-from gpumemlab.store.yaml_files import read_yaml
+from gpumemlab.model.yaml_files import read_yaml
+from gpumemlab.results.files import table_csv
 
 SIZES = st.integers(0, 1 << 45) | st.sampled_from([MiB, MiB + 1, 1025, 1000 * MiB + 1, 3_686_400])
 

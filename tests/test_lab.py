@@ -68,7 +68,7 @@ def test_open_slide_run_and_cancel(lab):
         count.fill("1000000")
         button("Run").click()
         expect(page.get_by_text("sweeping")).to_be_visible()
-        workers = family(lab.pid, "devices.worker")
+        workers = family(lab.pid, "device.worker")
         page.locator(".noUi-handle").first.press("ArrowRight")  # the kernel still answers while it measures
         expect(page.get_by_text("1,000 blocks of 1 MiB is")).to_be_visible()
         button("Cancel").click()

@@ -11,7 +11,7 @@ from pretend import RESERVE, Process
 from support import H100
 
 import gpumemlab
-from gpumemlab.devices import nvml
+from gpumemlab.device import nvml
 from gpumemlab.model.sizes import GiB, MiB
 
 
@@ -112,7 +112,7 @@ def test_the_variables_are_the_callers_by_default(monkeypatch):
 def test_a_notebooks_last_error_lets_go_of_its_arrays():
     setup = """
 import gc, weakref
-from gpumemlab.advice.live.release import STEPS
+from gpumemlab.programs.live.release import STEPS
 
 class Array: pass
 

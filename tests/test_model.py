@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DATA, H100
 
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device.targets import resolve
 from gpumemlab.model.errors import InputError, OutOfMemory
 from gpumemlab.model.packing import pack
 from gpumemlab.model.pool import UNLIMITED, Card, build_pool
@@ -17,7 +17,7 @@ from gpumemlab.model.replay import least_memory, replay, runs_in
 from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
-from gpumemlab.store.traces import read_traces
+from gpumemlab.programs.analyse.readers.traces import read_traces
 
 ALL = with_pytorch(H100.allocators)
 RECORDINGS = sorted(path for path in (DATA / "traces").glob("*.csv") if path.stem != "rmm-log")

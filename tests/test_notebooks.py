@@ -14,7 +14,7 @@ from matplotlib import pyplot
 from support import TESTS, script, stand_in
 
 import gpumemlab
-from gpumemlab.devices.targets import SIMULATED
+from gpumemlab.device.targets import SIMULATED
 from gpumemlab.experiments import NAMES, find
 
 ROOT = TESTS.parent

@@ -6,14 +6,14 @@ from support import DATA, H100, cli
 
 import gpumemlab
 from gpumemlab import InputError
-from gpumemlab.advice.plan.answer import Plan
-from gpumemlab.advice.plan.bar import plan_bar
-from gpumemlab.advice.plan.planning import read_demand
-from gpumemlab.advice.plan.pricing import Pricing
-from gpumemlab.advice.plan.room import Room
-from gpumemlab.advice.plan.verify import allocates
-from gpumemlab.devices.simulator import Simulator
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device.simulator import Simulator
+from gpumemlab.device.targets import resolve
+from gpumemlab.experiments.plan.answer import Plan
+from gpumemlab.experiments.plan.bar import plan_bar
+from gpumemlab.experiments.plan.planning import read_demand
+from gpumemlab.experiments.plan.pricing import Pricing
+from gpumemlab.experiments.plan.room import Room
+from gpumemlab.experiments.plan.verify import allocates
 from gpumemlab.model.sizes import GiB, MiB
 
 WORK = {"name": "work", "size_per_item": "4 KiB", "count": 3}

@@ -7,13 +7,13 @@ from matplotlib.colors import to_hex
 from support import DATA, TESTS
 
 import gpumemlab
-from gpumemlab.devices.targets import SIMULATED
-from gpumemlab.drawing.marks import finish
-from gpumemlab.drawing.style import Picture
+from gpumemlab.device.targets import SIMULATED
 from gpumemlab.experiments import NAMES, find
 from gpumemlab.experiments.common.overlay import MAX_RUNS, overlay
 from gpumemlab.experiments.common.result import Result, measure
-from gpumemlab.store.results import Bundle
+from gpumemlab.plots.marks import finish
+from gpumemlab.plots.style import Picture
+from gpumemlab.results.results import Bundle
 
 RTX = "sim:rtx2070-windows"
 

@@ -1,12 +1,12 @@
 import pytest
 from support import H100
 
-from gpumemlab.devices.simulator import Simulator
+from gpumemlab.device.simulator import Simulator
+from gpumemlab.device.steps.filling import measure_regions
+from gpumemlab.device.steps.launch import measure_launch
+from gpumemlab.device.steps.rules import find_rules
 from gpumemlab.model.errors import OutOfMemory
 from gpumemlab.model.sizes import MiB
-from gpumemlab.probes.filling import measure_regions
-from gpumemlab.probes.launch import measure_launch
-from gpumemlab.probes.rules import find_rules
 
 
 class Flaky(Simulator):

@@ -15,7 +15,7 @@ from gpumemlab.batch.lab import copy_notebooks
 from gpumemlab.batch.notebooks import NOTEBOOKS
 from gpumemlab.experiments import NAMES
 from gpumemlab.model.profile import Profile
-from gpumemlab.store.profiles import keep_profile, stored_profile
+from gpumemlab.results.profiles import keep_profile, stored_profile
 
 
 def test_the_main_job(full_run):
@@ -107,7 +107,7 @@ def test_a_timeout_fails_one_experiment_and_keeps_the_other(tmp_path):
 @pytest.mark.parametrize("how", ["interrupt", "kill the kernels", "kill the command"])
 def test_nothing_is_left_running_and_finished_results_stay(tmp_path, how):
     command = start(*SLOW, cwd=tmp_path)
-    wait_for(lambda: list(tmp_path.glob("results/*/multi-gpu-*")) and family(command.pid, "devices.worker"))
+    wait_for(lambda: list(tmp_path.glob("results/*/multi-gpu-*")) and family(command.pid, "device.worker"))
     children = family(command.pid)
     if how == "kill the kernels":
         for kernel in family(command.pid, "kernel_main"):

@@ -11,10 +11,10 @@ from support import CHROMIUM, DATA, H100, cli, needs_browser
 
 import gpumemlab
 from gpumemlab import InputError
-from gpumemlab.batch.site import build_site
-from gpumemlab.drawing.rendering import render
 from gpumemlab.model.profile import Profile
-from gpumemlab.store.results import Provenance, Record
+from gpumemlab.plots.rendering import render
+from gpumemlab.report.site import build_site
+from gpumemlab.results.results import Provenance, Record
 
 TRICKY = "<script>alert(1)</script> $x_{$ =1+1"
 MINE = Record(experiment="mine", device="sim:a", simulated=True, status="ok", provenance=Provenance(gpu="Card A"))

@@ -8,15 +8,15 @@ from functools import cache
 import pytest
 from support import DATA, cli
 
-from gpumemlab.advice.cost.batch_size import batch_size
-from gpumemlab.advice.cost.costing import cost
-from gpumemlab.advice.cost.ranking import rank_settings
 from gpumemlab.model.errors import InputError
 from gpumemlab.model.replay import least_memory, replay
 from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import GiB, MiB
-from gpumemlab.store.pickles import load_pickle
-from gpumemlab.store.snapshots import parse_snapshot, read_snapshot
+from gpumemlab.programs.analyse.costing import cost
+from gpumemlab.programs.analyse.ranking import rank_settings
+from gpumemlab.programs.analyse.readers.pickles import load_pickle
+from gpumemlab.programs.analyse.readers.snapshots import parse_snapshot, read_snapshot
+from gpumemlab.programs.fit.batch_size import batch_size
 
 JOBS = DATA / "jobs"
 TRUTH = list(csv.DictReader((JOBS / "truth.csv").read_text().splitlines()))

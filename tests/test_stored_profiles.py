@@ -2,9 +2,9 @@ import pytest
 from support import DATA, H100
 
 import gpumemlab
-from gpumemlab.devices.targets import Target
+from gpumemlab.device.targets import Target
 from gpumemlab.model.sizes import GiB
-from gpumemlab.store.profiles import keep_profile, profile_path, stored_profile
+from gpumemlab.results.profiles import keep_profile, profile_path, stored_profile
 
 
 def test_a_full_measurement_replaces_the_stored_profile():

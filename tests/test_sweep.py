@@ -15,8 +15,8 @@ from support import MINE, all_gone, cli, family, stand_in, start, wait_for, writ
 from gpumemlab import InputError
 from gpumemlab.batch import sweep_file
 from gpumemlab.batch.notebooks import NOTEBOOKS, PACKAGE
-from gpumemlab.devices.targets import Target
-from gpumemlab.store.results import read_all
+from gpumemlab.device.targets import Target
+from gpumemlab.results.results import read_all
 
 QUICK = "runs: [{experiment: multi-gpu, axes: {size: [10 MB, 20 MB]}}]\n"
 # About a minute of measuring, after one quick run.
@@ -113,7 +113,7 @@ def test_a_death_loses_no_result_and_leaves_no_kernel(tmp_path, launch, schedule
     worker = launch("worker", scheduler.address)
     client = launch("sweep", "sweep.yml", "--scheduler", scheduler.address, "--json")
     wait_for(lambda: list(tmp_path.glob("results/multi-gpu-*")))
-    measuring = wait_for(lambda: family(worker.pid, "devices.worker"))
+    measuring = wait_for(lambda: family(worker.pid, "device.worker"))
     {"worker": worker, "scheduler": scheduler, "client": client}[victim].kill()
     output = client.communicate(timeout=90)[0]
     wait_for(lambda: all_gone(measuring), 15)
@@ -129,7 +129,7 @@ def test_a_lost_run_is_not_silently_moved_to_another_worker(tmp_path, launch, sc
     workers = [launch("worker", scheduler.address) for _ in range(2)]
     wait_for(lambda: (tmp_path / "scheduler-0.log").read_text().count("Register worker") == 2)
     client = launch("sweep", "sweep.yml", "--scheduler", scheduler.address)
-    wait_for(lambda: [worker for worker in workers if family(worker.pid, "devices.worker")])[0].kill()
+    wait_for(lambda: [worker for worker in workers if family(worker.pid, "device.worker")])[0].kill()
     assert client.wait(60) == 1 and "was lost during this run" in records(tmp_path)[0].reason
 
 

@@ -12,8 +12,8 @@ import pytest
 from support import TESTS, cli, start, wait_for
 
 import gpumemlab
-from gpumemlab.advice.trace import injection
-from gpumemlab.advice.trace.lines import function_name
+from gpumemlab.programs.record import injection
+from gpumemlab.programs.record.lines import function_name
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tracing needs Linux")
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from gpumemlab import InputError
 from gpumemlab.model.trace import Refusal, Trace
-from gpumemlab.store.frames import NO_FRAME, user_line
-from gpumemlab.store.pickles import load_pickle
-from gpumemlab.store.traces import is_trace, parse_traces, read_traces, write_trace, write_traces
+from gpumemlab.programs.analyse.readers.frames import NO_FRAME, user_line
+from gpumemlab.programs.analyse.readers.pickles import load_pickle
+from gpumemlab.programs.analyse.readers.traces import is_trace, parse_traces, read_traces, write_trace, write_traces
 
 CLEAN = "op,id,size\nalloc,a,1048577\nalloc,b,2000\nfree,a,1048577\nalloc,c,512\n"
 
@@ -130,7 +130,7 @@ CELLS = [
 @given(st.lists(st.tuples(*map(st.sampled_from, CELLS)).map(",".join), max_size=6), st.integers(1, 80))
 def test_columns_and_rows_are_read_alike(lines, stretch):
     def outcome(**changes):
-        with patch.multiple("gpumemlab.store.traces", **changes):
+        with patch.multiple("gpumemlab.programs.analyse.readers.traces", **changes):
             try:
                 return parse_traces("\n".join(["op,id,size,where,gpu", "alloc,d,5,,0", *lines, ""]), "t")
             except InputError as error:

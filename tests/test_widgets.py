@@ -10,10 +10,10 @@ from support import H100, cli
 
 import gpumemlab
 from gpumemlab.batch.sweep_file import Grid
-from gpumemlab.devices.targets import SIMULATED, resolve
+from gpumemlab.device.targets import SIMULATED, resolve
 from gpumemlab.experiments import NAMES, find
 from gpumemlab.model.sizes import GiB, MiB
-from gpumemlab.store.results import read_all
+from gpumemlab.results.results import read_all
 from gpumemlab.widgets.recipe import Recipe, typed
 
 

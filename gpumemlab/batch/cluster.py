@@ -15,7 +15,7 @@ from typing import Any
 import dask
 from distributed import Client, LocalCluster, Scheduler, Security, Worker
 
-from ..devices.targets import require_cupy, visible_gpus
+from ..device.targets import require_cupy, visible_gpus
 from ..model.errors import InputError, RunError
 from . import tasks
 

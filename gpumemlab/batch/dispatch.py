@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 from distributed import Client, Future
 
-from ..devices.targets import Target
+from ..device.targets import Target
 from ..model.errors import InputError, RunError
-from ..store.results import Bundle
+from ..results.results import Bundle
 from .jobs import Job
 from .notebooks import code_version
 from .tasks import KernelStopper, run_job
@@ -77,7 +77,7 @@ def _gpus_by_worker(client: Client, workers: Workers, needs_gpus: bool) -> dict[
     # A nested function travels by value, so a worker with another gpumemlab, or none, can still answer.
     def describe() -> tuple[str, list[Any]]:
         from gpumemlab.batch.notebooks import code_version
-        from gpumemlab.devices.targets import visible_gpus
+        from gpumemlab.device.targets import visible_gpus
 
         if needs_gpus and code_version() == ours:
             return ours, visible_gpus()

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..devices.targets import SIMULATED
-from ..devices.turns import TURN_SECONDS
-from ..store.results import Bundle, read_bundle, result_folders
+from ..device.targets import SIMULATED
+from ..device.turns import TURN_SECONDS
+from ..results.results import Bundle, read_bundle, result_folders
 from .jobs import Job
 from .kernels import Kernel, Kernels
 from .publishing import LocalPlaces, notebook_html

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..devices.targets import Target
-from ..probes.saving import new_record
-from ..store.results import Bundle
+from ..device.saving import new_record
+from ..device.targets import Target
+from ..results.results import Bundle
 from .notebooks import Notebook
 
 

@@ -16,12 +16,12 @@ import psutil
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import KernelManager
 
-from ..devices.process import child_environment
+from ..device.process import child_environment
 from ..model.errors import Cancelled
 
 MAX_SOCKET_PATH = 90
 # What a kernel imports while its caller gets ready. One that starts ahead has time for the plotting libraries too.
-FIRST_MODULES = "gpumemlab.probes.handle"
+FIRST_MODULES = "gpumemlab.device.handle"
 USUAL_MODULES = f"{FIRST_MODULES} pandas matplotlib.pyplot gpumemlab.experiments.common.result"
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from ..model.errors import InputError
-from ..store.files import writable_folder, write_file
+from ..results.files import writable_folder, write_file
 from .notebooks import NOTEBOOKS
 
 DEFAULT_FOLDER = "gpumemlab-notebooks"

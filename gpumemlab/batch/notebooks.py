@@ -18,8 +18,8 @@ from ..model.errors import InputError, unknown
 from ..model.reading import read_text
 from ..model.schema import plain_name
 from ..model.sizes import MiB
-from ..store.results import as_word
-from .keys import short_digest
+from ..results.keys import short_digest
+from ..results.results import as_word
 from .parameters import cell_defaults, like
 
 PACKAGE = Path(__file__).parent.parent

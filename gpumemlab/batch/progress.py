@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from rich import progress
 from rich.console import Console
 
-from ..store.results import Record
+from ..results.results import Record
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..drawing.rendering import Html, render
-from ..store.results import Record
+from ..plots.rendering import Html, render
+from ..results.results import Record
 from .jobs import Job
 from .notebooks import PACKAGE, Notebook
 

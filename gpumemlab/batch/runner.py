@@ -10,22 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..devices.targets import Target, require_cupy, resolve
-from ..drawing.answer import Answer
+from ..device.targets import Target, require_cupy, resolve
 from ..experiments import NAMES
 from ..model.errors import Cancelled, InputError
 from ..model.profile import Profile
-from ..store.files import new_name, writable_folder, write_file
-from ..store.profiles import keep_profile
-from ..store.results import Record, flatten
+from ..plots.answer import Answer
+from ..report.site import Site, build_site
+from ..report.studies import finding_name, finding_text
+from ..results.files import new_name, writable_folder, write_file
+from ..results.profiles import keep_profile
+from ..results.results import Record, flatten
 from .execute import execute
 from .jobs import Job
 from .kernels import Kernels
 from .notebooks import Notebook, default_device, open_notebook, unknown_parameter
 from .progress import progress_bar
 from .publishing import prepare_export
-from .site import Site, build_site
-from .studies import finding_name, finding_text
 
 
 @dataclass(frozen=True, repr=False)

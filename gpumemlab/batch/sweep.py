@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..devices.targets import require_cupy, visible_gpus
-from ..drawing.answer import Answer, Row
-from ..drawing.text import text_table
-from ..store.files import writable_folder
-from ..store.results import read_all
+from ..device.targets import require_cupy, visible_gpus
+from ..plots.answer import Answer, Row
+from ..plots.text import text_table
+from ..report.site import build_site
+from ..results.files import writable_folder
+from ..results.results import read_all
 from .jobs import Job
 from .progress import progress_bar
-from .site import build_site
 from .sweep_file import Grid
 
 COUNTED = ("ok", "partial", "failed", "skipped", "reused")

@@ -11,12 +11,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from ..devices.targets import Target, pick_gpu, resolve
+from ..device.targets import Target, pick_gpu, resolve
 from ..model.errors import InputError
 from ..model.schema import Listed, Schema
-from ..store.yaml_files import read_yaml
+from ..model.yaml_files import read_yaml
+from ..results.keys import short_digest
 from .jobs import Job
-from .keys import short_digest
 from .notebooks import Notebook, code_version, default_device, open_notebook
 
 MAX_RUNS = 100_000

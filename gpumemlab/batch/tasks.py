@@ -8,7 +8,7 @@ from typing import Any
 
 from distributed import Worker, WorkerPlugin, get_client, get_worker
 
-from ..store.results import Bundle
+from ..results.results import Bundle
 from .execute import execute
 from .jobs import Job
 from .kernels import Kernel, Kernels

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from pydantic import Field
 
-from ..devices.allocators import ALLOCATORS
-from ..devices.base import Device
-from ..devices.session import Session
-from ..drawing.colours import BLUE, GREY, ORANGE, SERIES
-from ..drawing.marks import HEIGHT, MARKERS, bars_height, byte_axis, finish, grouped_bars
+from ..device.allocators import ALLOCATORS
+from ..device.base import Device
+from ..device.session import Session
+from ..device.steps.holding import Holding, steady
+from ..device.steps.rules import measure_rules
 from ..model.errors import Disturbed, OutOfMemory, Skipped
 from ..model.rules import Rules
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import exact_size, format_size
-from ..probes.holding import Holding, steady
-from ..probes.rules import measure_rules
+from ..plots.colours import BLUE, GREY, ORANGE, SERIES
+from ..plots.marks import HEIGHT, MARKERS, bars_height, byte_axis, finish, grouped_bars
 from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs, allocator_groups
 from .common.parameters import ALLOCATORS_HELP, Allocators, Amount, Amounts, Common, Names, Parameters
 from .common.pricing import price

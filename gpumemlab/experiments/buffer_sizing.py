@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from pydantic import Field
 
-from ..advice.plan.sizing import largest_n
-from ..devices.base import Device
-from ..devices.session import Session
-from ..drawing.marks import Series, bars_height, finish, grouped_bars, share_axis
-from ..drawing.text import counted
+from ..device.base import Device
+from ..device.session import Session
+from ..device.steps.filling import measure_regions
+from ..device.steps.holding import Holding, steady
+from ..device.steps.rules import measure_rules
 from ..model.packing import pack
 from ..model.rules import Rules
 from ..model.schema import Listed, PositiveSize
 from ..model.sizes import KiB, format_size
-from ..probes.filling import measure_regions
-from ..probes.holding import Holding, steady
-from ..probes.rules import measure_rules
+from ..plots.marks import Series, bars_height, finish, grouped_bars, share_axis
+from ..plots.text import counted
 from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs
 from .common.overlay import share_bars, span
 from .common.parameters import Amounts, Common, Parameters
 from .common.result import Result, run
+from .plan.sizing import largest_n
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

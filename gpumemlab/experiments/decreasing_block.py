@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from pydantic import Field
 
-from ..devices.base import Device
-from ..devices.session import Session
-from ..drawing.colours import BLUE, GREEN, ORANGE, PINK, SERIES
-from ..drawing.marks import bars_height, byte_axis, finish, grouped_bars
+from ..device.base import Device
+from ..device.session import Session
+from ..device.steps.filling import measure_regions
+from ..device.steps.holding import Holding, steady
+from ..device.steps.rules import measure_rules
 from ..model.errors import InputError, OutOfMemory, Skipped
 from ..model.rules import Rules
 from ..model.schema import Listed, PositiveSize
 from ..model.sizes import MiB, exact_size, format_size
-from ..probes.filling import measure_regions
-from ..probes.holding import Holding, steady
-from ..probes.rules import measure_rules
+from ..plots.colours import BLUE, GREEN, ORANGE, PINK, SERIES
+from ..plots.marks import bars_height, byte_axis, finish, grouped_bars
 from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs
 from .common.loops import LOOPS, Filling
 from .common.overlay import size_bars, span

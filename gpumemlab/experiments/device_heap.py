@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from pydantic import Field
 
-from ..devices.session import Session
-from ..drawing.colours import BLUE, ORANGE
-from ..drawing.marks import bars_height, byte_axis, finish, grouped_bars, share_axis
+from ..device.session import Session
+from ..device.steps.heap_limit import MAX_THREADS, PROCESSES, HeapSurvey, Trial, measure_heap
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import KiB, MiB, ceil_div, exact_size, format_size
-from ..probes.heap_limit import MAX_THREADS, PROCESSES, HeapSurvey, Trial, measure_heap
+from ..plots.colours import BLUE, ORANGE
+from ..plots.marks import bars_height, byte_axis, finish, grouped_bars, share_axis
 from .common.definition import Experiment, Measurement, Overlay, Plot, Runs
 from .common.overlay import size_bars, span
 from .common.parameters import Amount, Amounts, Common, Parameters

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from pydantic import Field
 
-from ..devices.allocators import ALLOCATORS
-from ..devices.base import Device, free_at_start
-from ..devices.session import Session
-from ..drawing.colours import BLUE, INK, STRANDED
-from ..drawing.marks import bars_height, byte_axis, finish
+from ..device.allocators import ALLOCATORS
+from ..device.base import Device, free_at_start
+from ..device.session import Session
+from ..device.steps.filling import take_regions
+from ..device.steps.holding import Holding, steady
+from ..device.steps.rules import find_rules
 from ..model.rules import Rules
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import KiB, MiB, exact_size, format_size, round_up
 from ..model.trace import Trace
-from ..probes.filling import take_regions
-from ..probes.holding import Holding, steady
-from ..probes.rules import find_rules
+from ..plots.colours import BLUE, INK, STRANDED
+from ..plots.marks import bars_height, byte_axis, finish
 from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs, allocator_groups
 from .common.overlay import share_bars, span
 from .common.parameters import (
@@ -256,7 +256,7 @@ def _damage_sentence(outcomes: list[Row]) -> str:
 
 
 def page_map(outcome: DataFrame, blocks: DataFrame, ax: Axes) -> Axes:
-    from ..drawing.pages import draw_maps, measured_maps
+    from ..plots.pages import draw_maps, measured_maps
 
     first = outcome.iloc[0]
     title = "A page stays held until its last block is freed"

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 
 from pydantic import Field
 
-from ..devices.base import Device
-from ..devices.session import Session
-from ..drawing.colours import BLUE, GREEN, GREY, ORANGE, PINK
-from ..drawing.marks import bars_height, byte_axis, finish, grouped_bars
+from ..device.base import Device
+from ..device.session import Session
+from ..device.steps.filling import measure_regions
+from ..device.steps.heap import first_use
+from ..device.steps.holding import steady
+from ..device.steps.launch import context_fields, measure_launch
+from ..device.steps.rules import find_rules
 from ..model.profile import fft_key
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import KiB, MiB, exact_size, format_size
-from ..probes.filling import measure_regions
-from ..probes.heap import first_use
-from ..probes.holding import steady
-from ..probes.launch import context_fields, measure_launch
-from ..probes.rules import find_rules
+from ..plots.colours import BLUE, GREEN, GREY, ORANGE, PINK
+from ..plots.marks import bars_height, byte_axis, finish, grouped_bars
 from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs
 from .common.overlay import size_bars, span
 from .common.parameters import Amount, Amounts, Common, Distinct, Parameters

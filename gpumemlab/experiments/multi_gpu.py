@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Unpack
 
 from pydantic import Field
 
-from ..devices.base import Device
-from ..devices.session import Session
-from ..devices.targets import Target
-from ..drawing.colours import INK
-from ..drawing.marks import finish
+from ..device.base import Device
+from ..device.session import Session
+from ..device.steps.holding import Holding, steady
+from ..device.targets import Target
 from ..model.schema import PositiveSize
 from ..model.sizes import format_size
-from ..probes.holding import Holding, steady
+from ..plots.colours import INK
+from ..plots.marks import finish
 from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs
 from .common.overlay import size_bars
 from .common.parameters import Amount, Common, Parameters

@@ -7,8 +7,8 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ..drawing.rendering import Html, render
 from ..model.errors import InputError
+from ..plots.rendering import Html, render
 from .scales import Scale
 
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import ipywidgets as widgets
 
-from ..drawing import markup
-from ..drawing.rendering import Html, render
 from ..experiments.common.definition import Experiment, Parameters
 from ..experiments.common.overlay import MAX_RUNS, overlay
 from ..experiments.common.result import measure
 from ..model.errors import Cancelled, InputError
-from ..store.files import writable_folder
-from ..store.results import Bundle
+from ..plots import markup
+from ..plots.rendering import Html, render
+from ..results.files import writable_folder
+from ..results.results import Bundle
 from .controls import Line, Remark, show
 from .form import Form
 from .recipe import Recipe, own_functions

@@ -7,7 +7,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from ..devices.targets import Target, resolve
+from ..device.targets import Target, resolve
 from ..experiments.common.definition import Experiment, Parameters
 from ..model.errors import InputError
 from ..model.sizes import split_list

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ipywidgets as widgets
 
-from ..drawing import markup
+from ..plots import markup
 from .controls import SliderBox, labelled, show
 from .page_sources import PageSource
 from .page_view import PageView

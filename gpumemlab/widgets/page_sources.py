@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy
 
-from ..advice.cost.answer import Cost
-from ..advice.cost.costing import cost
-from ..devices.allocators import ALLOCATORS, allocator_name
-from ..drawing.answer import Row
-from ..drawing.page_map import WHOLE_SEGMENT, Array, PageMap, Spans
-from ..drawing.pages import measured_maps
+from ..device.allocators import ALLOCATORS, allocator_name
 from ..experiments.common.result import Result
 from ..model.errors import InputError
 from ..model.pytorch import with_pytorch
 from ..model.sizes import format_size
+from ..plots.answer import Row
+from ..plots.page_map import WHOLE_SEGMENT, Array, PageMap, Spans
+from ..plots.pages import measured_maps
+from ..programs.analyse.answer import Cost
+from ..programs.analyse.costing import cost
 
 
 @dataclass

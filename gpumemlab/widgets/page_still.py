@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..drawing import markup
-from ..drawing.pages import draw_maps
-from ..drawing.style import Picture
 from ..model.sizes import format_size
+from ..plots import markup
+from ..plots.pages import draw_maps
+from ..plots.style import Picture
 from .page_sources import PageSource
 from .page_view import PageView
 

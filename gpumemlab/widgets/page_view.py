@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy
 
-from ..drawing import markup
-from ..drawing.answer import Answer, Row
-from ..drawing.page_map import Array, Moment
-from ..drawing.pages import COLOURS
-from ..drawing.rendering import Html, render
-from ..drawing.text import counted
 from ..model.sizes import ceil_div, exact_size, format_size
+from ..plots import markup
+from ..plots.answer import Answer, Row
+from ..plots.page_map import Array, Moment
+from ..plots.pages import COLOURS
+from ..plots.rendering import Html, render
+from ..plots.text import counted
 from .page_sources import PageSource
 
 MOST_TILES = 640

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from ..devices.targets import Target
+from ..device.targets import Target
 from ..experiments.common.definition import Experiment, Parameters
 from ..experiments.common.parameters import method_name
 from ..model.schema import Kind, kind_of

@@ -9,18 +9,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..advice.plan.planning import Source, plan, read_demand
-from ..devices.targets import SIMULATED, resolve, visible_gpus
-from ..drawing import markup
-from ..drawing.rendering import Html
+from ..device.profiles import profile
+from ..device.targets import SIMULATED, resolve, visible_gpus
 from ..experiments import NAMES, find
 from ..experiments.common.definition import Experiment, Parameters
 from ..experiments.common.parameters import Amount
 from ..experiments.common.result import Result
+from ..experiments.plan.planning import Source, plan, read_demand
 from ..model.errors import InputError, unknown
 from ..model.schema import Kind, as_list, plain_name
 from ..model.sizes import GiB, MiB
-from ..probes.profiles import profile
+from ..plots import markup
+from ..plots.rendering import Html
 from . import what_if
 from .scales import Scale
 

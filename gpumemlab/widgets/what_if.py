@@ -5,15 +5,15 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Sequence
 
-from ..advice.plan.answer import Plan
-from ..advice.plan.bar import plan_bar
-from ..devices.allocators import ALLOCATORS
-from ..drawing import markup
-from ..drawing.rendering import Html
-from ..drawing.text import counted
+from ..device.allocators import ALLOCATORS
+from ..experiments.plan.answer import Plan
+from ..experiments.plan.bar import plan_bar
 from ..model.packing import Packed, pack
 from ..model.profile import Profile
 from ..model.sizes import MAX_BYTES, exact_size, format_size
+from ..plots import markup
+from ..plots.rendering import Html
+from ..plots.text import counted
 
 
 def request_view(profile: Profile, size: int, count: int) -> Html:

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import pytest
 
 import gpumemlab
-from gpumemlab.devices import nvml
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device import nvml
+from gpumemlab.device.targets import resolve
 
 NEIGHBOUR = """
 import random, sys, time

@@ -7,15 +7,15 @@ from statistics import median
 import pytest
 
 import gpumemlab
-from gpumemlab.devices.allocators import modules_for
-from gpumemlab.devices.session import Session
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device.allocators import modules_for
+from gpumemlab.device.session import Session
+from gpumemlab.device.steps import heap as heap_probing
+from gpumemlab.device.steps.holding import Holding
+from gpumemlab.device.steps.rules import measure_rules
+from gpumemlab.device.targets import resolve
 from gpumemlab.model.replay import replay
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import random_trace
-from gpumemlab.probes import heap as heap_probing
-from gpumemlab.probes.holding import Holding
-from gpumemlab.probes.rules import measure_rules
 
 pytestmark = pytest.mark.gpu
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")

@@ -6,8 +6,8 @@ import pytest
 from support import all_gone, family, wait_for
 
 import gpumemlab
-from gpumemlab.devices import driver, nvml
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device import driver, nvml
+from gpumemlab.device.targets import resolve
 from gpumemlab.model.sizes import MiB
 from gpumemlab.widgets.page_sources import of_result
 from gpumemlab.widgets.page_view import PageView
@@ -19,7 +19,7 @@ def test_the_explorer_leaves_no_memory_in_its_kernel():
     explorer = gpumemlab.explore("buffer-sizing", static=False)
     explorer.run.click()
     wait_for(lambda: "racing" in explorer.status.value, seconds=20)
-    workers = family(os.getpid(), "devices.worker")
+    workers = family(os.getpid(), "device.worker")
     explorer.cancel.click()
     explorer.thread.join()
     assert "cancelled" in explorer.status.value and workers and all_gone(workers)

@@ -14,7 +14,7 @@ START = "import gc, cupy, gpumemlab, pytest\nfrom cupy.cuda import runtime\nMiB,
 def test_the_ledger_finds_what_was_planted_and_release_gets_it_back(neighbour):
     code = """
 import sys, torch, cupyx.scipy.fft
-from gpumemlab.devices import driver
+from gpumemlab.device import driver
 
 def tensor_of(size):
     return torch.empty(size, dtype=torch.uint8, device="cuda")

@@ -50,7 +50,7 @@ def run(cell):
 
 run('''
 import torch, gpumemlab
-from gpumemlab.devices.driver import active_ordinals
+from gpumemlab.device.driver import active_ordinals
 with gpumemlab.record(quiet=True) as before_any_cuda:
     contexts = active_ordinals()
     torch.empty(1000, device="cuda")

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from ...devices.allocators import modules_for, process_groups
-from ...devices.session import Session
-from ...devices.targets import Target
-from ...drawing.marks import HEIGHT
+from ...device.allocators import modules_for, process_groups
+from ...device.session import Session
+from ...device.targets import Target
 from ...model.errors import OutOfMemory, Skipped
+from ...plots.marks import HEIGHT
 from .parameters import Parameters as Parameters
 
 if TYPE_CHECKING:

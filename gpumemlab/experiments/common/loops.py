@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from ...device.blocks import Block, blocks_to_free, positive_size
+from ...device.steps.holding import Holding
 from ...model.errors import OutOfMemory, Skipped
 from ...model.sizes import round_up
-from ...probes.blocks import Block, blocks_to_free, positive_size
-from ...probes.holding import Holding
 from .definition import Row
 
 MAX_REQUESTS = 100_000

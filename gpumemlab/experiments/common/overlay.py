@@ -6,17 +6,17 @@ import textwrap
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
-from ...drawing.colours import SERIES
-from ...drawing.marks import Series, bars_height, byte_axis, finish, grouped_bars, share_axis
 from ...model.sizes import format_size
+from ...plots.colours import SERIES
+from ...plots.marks import Series, bars_height, byte_axis, finish, grouped_bars, share_axis
 from .. import NAMES, find
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-    from ...drawing.style import Picture
-    from ...store.results import Bundle
+    from ...plots.style import Picture
+    from ...results.results import Bundle
 
 MAX_RUNS = len(SERIES)
 LABEL_COLUMNS, LEGEND_COLUMNS = 80, 28
@@ -25,7 +25,7 @@ LEGEND_LINE_INCHES = 0.19
 
 def overlay(experiment: str, runs: Sequence[tuple[str, Bundle]], allocators: Collection[str] = ()) -> Picture | None:
     """The first MAX_RUNS of the runs, by their labels; None where there is nothing to draw."""
-    from ...drawing.style import Picture
+    from ...plots.style import Picture
 
     plot = find(experiment).overlay if experiment in NAMES else None
     if not plot:

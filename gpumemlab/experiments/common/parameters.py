@@ -8,8 +8,8 @@ from typing import Annotated, Any, TypedDict
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from ...devices.allocators import AllocatorName
-from ...devices.session import TIMEOUT_SECONDS
+from ...device.allocators import AllocatorName
+from ...device.session import TIMEOUT_SECONDS
 from ...model.errors import InputError
 from ...model.names import known_name
 from ...model.schema import Listed, Schema

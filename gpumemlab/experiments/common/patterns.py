@@ -5,10 +5,10 @@ from __future__ import annotations
 import random
 from collections.abc import Callable, Iterable
 
+from ...device.blocks import Block, blocks_to_free, positive_size
 from ...model.errors import InputError
 from ...model.sizes import ceil_div
 from ...model.trace import Trace
-from ...probes.blocks import Block, blocks_to_free, positive_size
 
 MIN_BLOCKS, MAX_BLOCKS = 16, 8192
 MAX_OWN_BLOCKS = 100_000

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ...devices.base import Device
+from ...device.base import Device
+from ...device.steps.holding import MOVED, Holding
 from ...model.errors import Disturbed
 from ...model.rules import Rules
-from ...probes.holding import MOVED, Holding
 from .definition import Row
 
 BALLAST_BLOCKS = 4

@@ -10,23 +10,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...devices.session import TimedOut
-from ...devices.targets import resolve
-from ...drawing import markup
-from ...drawing.marks import HEIGHT, finish
-from ...drawing.rendering import Html
+from ...device.saving import measured_profile, new_record
+from ...device.session import TimedOut
+from ...device.targets import resolve
 from ...model.errors import OutOfMemory, RunError, Skipped, unknown
 from ...model.profile import Profile
-from ...probes.saving import measured_profile, new_record
-from ...store.files import table_csv, writable_folder
-from ...store.results import Bundle, read_bundle
+from ...plots import markup
+from ...plots.marks import HEIGHT, finish
+from ...plots.rendering import Html
+from ...results.files import table_csv, writable_folder
+from ...results.results import Bundle, read_bundle
 from .. import NAMES, find
 from .definition import Experiment, Measurement, Plot
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from ...drawing.style import Picture
+    from ...plots.style import Picture
 
 
 def run(experiment: Experiment, device: object, out: str | Path | None = None, **values: Any) -> Result:
@@ -169,7 +169,7 @@ class Result:
         return plot.height(self.tables[plot.tables[0]])
 
     def _picture(self, panels: int, height: float) -> Picture:
-        from ...drawing.style import Picture
+        from ...plots.style import Picture
 
         return Picture(f"{self.record.origin.capitalize()}: {self.record.provenance.gpu}", panels, height)
 

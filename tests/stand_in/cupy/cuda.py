@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 from pynvml import STATE
 
-from gpumemlab.devices.simulator import Simulator
-from gpumemlab.devices.targets import resolve
+from gpumemlab.device.simulator import Simulator
+from gpumemlab.device.targets import resolve
 from gpumemlab.model.errors import OutOfMemory
 
 if STATE.get("broken"):

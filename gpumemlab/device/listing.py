@@ -1,0 +1,48 @@
+"""The devices that this machine offers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..model.profile import BUILT_IN, Profile
+from ..plots.answer import Answer, Row
+from . import nvml
+from .targets import Target, visible_gpus
+
+
+class DeviceList(Answer):
+    def __init__(self) -> None:
+        self.gpus = [_gpu_row(gpu) for gpu in visible_gpus()]
+        self.simulated = [_profile_row(name, Profile.load(path)) for name, path in BUILT_IN.items()]
+
+    def sentences(self) -> list[str]:
+        if self.gpus:
+            return ["The GPUs of this machine, then the simulated ones:"]
+        return ["No NVIDIA GPU was found, so auto is sim:h100. The simulated ones:"]
+
+    def listings(self) -> list[list[Row]]:
+        return [self.gpus, self.simulated]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"gpus": self.gpus, "simulated": self.simulated}
+
+
+def _gpu_row(gpu: Target) -> Row:
+    return {
+        "device": f"cuda:{gpu.ordinal}",
+        "name": gpu.name,
+        "nvml_index": gpu.nvml_index,
+        "uuid": gpu.uuid,
+        "driver": gpu.driver,
+        "free_bytes": nvml.usage(gpu.spec).free_bytes,
+    }
+
+
+def _profile_row(name: str, profile: Profile) -> Row:
+    return {
+        "device": f"sim:{name}",
+        "name": profile.name,
+        "figures": profile.origin,
+        "total_bytes": profile.total_bytes,
+        "allocators": ", ".join(profile.allocators),
+    }

@@ -1,0 +1,1 @@
+"""Snapshots and traces on disk."""

@@ -1,0 +1,1 @@
+"""The largest batch size that fits."""

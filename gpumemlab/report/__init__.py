@@ -1,0 +1,1 @@
+"""Stored results as a site, as curves and in comparisons."""
