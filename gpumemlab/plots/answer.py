@@ -1,36 +1,49 @@
-"""How an answer shows itself: as text, in a notebook and as JSON."""
+"""The shape of every answer, which shows itself as text, in a notebook and as JSON."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 from . import markup
-from .rendering import Html
-from .text import text_table
+from .markup import Html
+from .text import Row, Table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-Row = dict[str, Any]
+__all__ = ["Answer", "Row", "Table"]
 
 
-class Answer(ABC):
-    """Sentences with the verdict first, then text to paste, a figure and tables."""
+class Answer:
+    """An answer's parts, in the order in which they are shown. A subclass gives those that it has."""
 
-    @abstractmethod
-    def sentences(self) -> list[str]: ...
+    def verdict(self) -> list[str]:
+        """The answer itself, in the first sentence, and what must be read with it."""
+        return []
+
+    def figure(self) -> Html:
+        """A plot or bar, which only HTML shows."""
+        return Html()
+
+    def tables(self) -> list[Table]:
+        """The figures that explain the verdict."""
+        return []
+
+    def advice(self) -> list[str]:
+        """What to do."""
+        return []
 
     def snippet(self) -> str:
         """Code or a command to paste."""
         return ""
 
-    def figure(self) -> Html:
-        """Shown only in a notebook."""
-        return Html()
-
-    def listings(self) -> list[list[Row]]:
+    def caveats(self) -> list[str]:
+        """The limits of the evidence."""
         return []
+
+    def sentences(self) -> list[str]:
+        """All the prose, which is `summary` in JSON."""
+        return [*self.verdict(), *self.advice(), *self.caveats()]
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -38,15 +51,37 @@ class Answer(ABC):
 
     @property
     def table(self) -> DataFrame:
-        """The first listing."""
+        """The rows of the first table, with sizes in bytes."""
         from pandas import DataFrame
 
-        return DataFrame(next(iter(self.listings()), []))
+        tables = self._parts()[1]
+        return DataFrame(tables[0].rows if tables else [])
 
-    def __repr__(self) -> str:
-        parts = ["\n".join(self.sentences()), self.snippet(), *map(text_table, self.listings())]
-        return "\n\n".join(part for part in parts if part)
+    def _parts(self) -> tuple[list[str], list[Table], list[str], list[str]]:  # until every answer has a verdict
+        old_tables = [Table(rows) for rows in self.listings()]
+        if type(self).sentences is not Answer.sentences:
+            return self.sentences(), old_tables, [], []
+        return self.verdict(), self.tables() or old_tables, self.advice(), self.caveats()
+
+    def listings(self) -> list[list[Row]]:  # until every answer has tables
+        return []
+
+    def html(self) -> Html:
+        """The whole answer, to put in a page or in another answer."""
+        verdict, tables, advice, caveats = self._parts()
+        return markup.joined(
+            markup.paragraphs(verdict),
+            self.figure(),
+            *map(markup.table, tables),
+            markup.paragraphs(advice),
+            markup.code(self.snippet()),
+            markup.paragraphs(caveats),
+        )
 
     def _repr_html_(self) -> str:
-        words = markup.paragraphs(self.sentences()), markup.code(self.snippet())
-        return markup.joined(*words, self.figure(), *map(markup.table, self.listings()))._repr_html_()
+        return self.html()._repr_html_()
+
+    def __repr__(self) -> str:
+        verdict, tables, advice, caveats = self._parts()
+        parts = ["\n".join(verdict), *map(str, tables), "\n".join(advice), self.snippet(), "\n".join(caveats)]
+        return "\n\n".join(filter(None, parts))

@@ -27,7 +27,7 @@ Series = Mapping[str, Mapping[str, float]]  # by series, then by category
 
 
 def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y", legend: bool = True) -> Axes:
-    """The title states the finding."""
+    """Give a plot its title, which states the finding, and its labels, grid and legend."""
     ax.set_title(_wrapped(title), loc="left", fontsize=11.5, fontweight="bold", color=INK, y=1.02)
     ax.set(xlabel=x, ylabel=y)
     if grid:
@@ -39,7 +39,7 @@ def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y", lege
 
 
 def _wrapped(title: str) -> str:
-    """In lines of about the same length, with no size parted from its unit."""
+    """Break a title into lines of about the same length, and part no size from its unit."""
     lines = ceil_div(len(title), TITLE_COLUMNS)
     if lines <= 1:
         return title
@@ -49,12 +49,12 @@ def _wrapped(title: str) -> str:
 
 
 def add_legend(ax: Axes, **options: Any) -> None:
-    """Beside the plot, where it covers nothing."""
+    """Put the legend beside the plot, where it covers nothing."""
     ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9, **options)
 
 
 def byte_axis(ax: Axes, which: str, log: bool = False, ticks: int = 7) -> None:
-    """Ticks on round binary sizes. Call it after drawing."""
+    """Put the ticks on round binary sizes. Call it after drawing."""
     axis = getattr(ax, f"{which}axis")
     if log:
         ax.set(**{f"{which}scale": "log"})
@@ -78,7 +78,7 @@ def _round_steps(low: float, high: float, most: int) -> list[float]:
 
 
 def share_axis(ax: Axes, which: str = "y") -> None:
-    """0 to 100%, with room for a label beyond the longest bar."""
+    """Run an axis from 0 to 100%, with space for a label beyond the longest bar."""
     axis = getattr(ax, f"{which}axis")
     axis.set_ticks([0, 0.25, 0.5, 0.75, 1], ["0%", "25%", "50%", "75%", "100%"])
     ax.set(**{f"{which}lim": (0, 1.13)})
@@ -87,7 +87,7 @@ def share_axis(ax: Axes, which: str = "y") -> None:
 def grouped_bars(
     ax: Axes, series: Series, colours: Iterable[str] = SERIES, label: Callable[[float], str] = format_size
 ) -> None:
-    """Horizontal bars with their figures: a group for each category, and in it a bar for each series that has it."""
+    """Draw labelled horizontal bars: a group for each category, and in it a bar for each series that has it."""
     places: dict[str, dict[str, float]] = {name: {} for name in series}
     middles = {}
     top = 0.0
@@ -109,5 +109,5 @@ def grouped_bars(
 
 
 def bars_height(bars: int) -> float:
-    """Inches in which that many bars and their labels can be read."""
+    """The inches in which that many bars and their labels can be read."""
     return min(14, max(2.8, 1.6 + 0.21 * bars))

@@ -1,21 +1,62 @@
-"""The pieces of a notebook's output."""
+"""The pieces of a notebook's output. All HTML comes from the Jinja templates, which escape what is put in."""
 
 from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from itertools import cycle
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from ..model.sizes import exact_size, format_size
 from .colours import GREY, PALE, RED, SERIES
-from .rendering import Html, render
-from .text import MOST_ROWS
+from .text import MOST_ROWS, Table, cell, counted, heading, percent
 
+if TYPE_CHECKING:
+    import jinja2
+
+TEMPLATES = Path(__file__).parent / "templates"
 FIXED_COLOURS = {"free": PALE, "left": PALE, "unexplained": GREY, "reserve": GREY, "short": RED}
 
 
+class Html(str):
+    """Markup that shows itself in a notebook, and that a template takes without escaping it."""
+
+    def __html__(self) -> str:
+        return self
+
+    def _repr_html_(self) -> str:
+        return render("output", body=self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text("<HTML>")
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.globals.update(cell=cell, heading=heading, counted=counted)
+    environment.filters.update(size=format_size, exact_size=exact_size, percent=percent)
+    return environment
+
+
+def render(template: str, **values: Any) -> Html:
+    """Fill `templates/NAME.html`. Every value is escaped unless it is `Html`."""
+    return Html(_environment().get_template(f"{template}.html").render(**values))
+
+
 def joined(*pieces: str) -> Html:
-    """One after another. A piece that is plain text stays text."""
+    """The pieces one after another. A piece that is plain text stays text."""
     return render("joined", pieces=pieces)
 
 
@@ -31,16 +72,18 @@ def image(png: bytes, alt: str) -> Html:
     return render("image", data=b64encode(png).decode(), alt=alt)
 
 
-def table(rows: Sequence[Mapping[str, Any]], most: int = MOST_ROWS) -> Html:
-    return render("table", rows=rows[:most], more=len(rows) - most)
+def table(table: Table | Sequence[Mapping[str, Any]], most: int = MOST_ROWS) -> Html:
+    if not isinstance(table, Table):  # until its callers give a Table
+        table = Table(table, most=most)
+    return render("table", table=table)
 
 
-def bar(parts: Mapping[str, int], title: str = "", scale: int = 0) -> Html:
+def bar(parts: Mapping[str, int], title: str = "", scale: int = 0, colours: Mapping[str, str] = FIXED_COLOURS) -> Html:
     """One stacked bar and its key. `scale` is the size that fills the width; by default the parts do."""
-    spare_colours = cycle(colour for colour in SERIES if colour not in (RED, GREY))
+    spare_colours = cycle(colour for colour in SERIES if colour not in colours.values())
     boxes = []
     for name, size in parts.items():
-        colour = FIXED_COLOURS.get(name) or next(spare_colours)
+        colour = colours.get(name) or next(spare_colours)
         if size > 0:
             boxes.append({"name": name, "size": size, "colour": colour})
     shown_bytes = sum(size for size in parts.values() if size > 0)

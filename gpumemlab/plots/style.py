@@ -11,6 +11,7 @@ from PIL import Image
 
 from .colours import GREY
 from .marks import HEIGHT
+from .markup import Html, image
 
 WIDTH, DPI = 8, 110
 SOURCE_COLUMNS = 110
@@ -31,19 +32,23 @@ class Picture(Figure):
 
     @property
     def alt(self) -> str:
-        """The titles, on one line."""
+        """The plots' titles, on one line."""
         return " ".join(word for ax in self.axes for word in ax.get_title("left").split())
 
     def png(self) -> bytes:
-        """With a palette, which is a third of the size."""
+        """The picture as a PNG with a palette, which is a third of the size of one without."""
         for text in self.findobj(Text):
             text.set_parse_math(False)  # a $ in a GPU's name or a label is just a $
         canvas = FigureCanvasAgg(self)
         canvas.draw()
-        image = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba()).convert("RGB")
+        pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba()).convert("RGB")
         png = io.BytesIO()
-        image.quantize(128, Image.Quantize.MAXCOVERAGE).save(png, "png")
+        pixels.quantize(128, Image.Quantize.MAXCOVERAGE).save(png, "png")
         return png.getvalue()
+
+    def html(self) -> Html:
+        """The picture as an image with its alt text."""
+        return image(self.png(), self.alt)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, str]]:
         return self.png(), {"alt": self.alt}

@@ -1,52 +1,104 @@
-"""Rows as people read them."""
+"""Figures and tables as people read them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ..model.sizes import exact_size
+from ..model.sizes import exact_size, format_size
 
 MOST_ROWS = 30
-
-
-def heading(column: str) -> str:
-    return column.removesuffix("_bytes").replace("_", " ")
-
-
-def cell(column: str, value: Any, short: bool = False) -> str:
-    """Sizes are in bytes, so that a column lines up; a `short` one takes a larger unit where that is exact."""
-    if value is None:
-        return "–"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int) and column.endswith("_bytes"):
-        return exact_size(value) if short else f"{value:,} B"
-    if isinstance(value, int):
-        return f"{value:,}"
-    if isinstance(value, float):
-        return f"{value:.2%}" if "share" in column else f"{value:.3g}"
-    if isinstance(value, list):
-        return ", ".join(cell(column, item, short) for item in value)
-    return str(value)
-
-
-def text_table(rows: Sequence[Mapping[str, Any]], most: int = MOST_ROWS) -> str:
-    """Aligned columns: text to the left, figures to the right."""
-    if not rows:
-        return ""
-    columns = []
-    for name in rows[0]:
-        cells = [heading(name), *(cell(name, row.get(name)) for row in rows[:most])]
-        width = max(map(len, cells))
-        align = str.ljust if isinstance(rows[0][name], str) else str.rjust
-        columns.append([align(text, width) for text in cells])
-    lines = ["  ".join(line).rstrip() for line in zip(*columns, strict=True)]
-    if len(rows) > most:
-        lines.append(f"… and {len(rows) - most:,} more")
-    return "\n".join(lines)
+Row = dict[str, Any]
 
 
 def counted(count: int, noun: str) -> str:
-    """`1 block`, `1,200 blocks`."""
+    """A count with its noun: `1 block`, `1,200 blocks`."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def percent(share: float) -> str:
+    """A share of 1 as `72%`. Near 0 and 100% it has a decimal, so that a little is not read as none or all."""
+    is_near_an_end = 0 < abs(share) < 0.01 or 0.99 < share < 1
+    if 0.999 < share < 1:
+        return ">99.9%"
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{share:.1%}" if is_near_an_end else f"{share:.0%}"
+
+
+def heading(column: str) -> str:
+    """The words of a column's name, without its unit."""
+    return column.removesuffix("_bytes").replace("_", " ")
+
+
+def is_size(name: str) -> bool:
+    """Whether a column or finding is in bytes. In `cost_bytes.malloc` the name is the part before the dot."""
+    return any(part.endswith("_bytes") for part in name.split("."))
+
+
+def is_share(name: str) -> bool:
+    """Whether a column or finding is a share of 1: `share`, `share_of_peak`, `usable_share`."""
+    return "share" in name.replace(".", "_").split("_")
+
+
+def cell(column: str, value: Any, exact: bool = False) -> str:
+    """A value in the unit that its column's name gives. An `exact` size loses no byte."""
+    if value is None or value != value:
+        return "–"
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(cell(column, item, exact) for item in value)
+    if not isinstance(value, int | float):
+        return str(value)
+    if is_size(column):
+        return exact_size(value) if exact and isinstance(value, int) else format_size(value)
+    if is_share(column):
+        return percent(value)
+    return f"{value:.3g}" if isinstance(value, float) and abs(value) < 100 else f"{value:,.0f}"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Rows to show, as text or HTML. A column's name gives its unit: see `cell`."""
+
+    rows: Sequence[Mapping[str, Any]]
+    title: str = ""
+    header: bool = True  # whether to show the columns' names
+    note: str = ""  # a sentence under the table
+    exact: bool = False  # whether sizes must lose no byte
+    most: int = MOST_ROWS
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The side on which each column lines up: text on the left, figures on the right."""
+        names = dict.fromkeys(name for row in self.rows[: self.most] for name in row)
+        with_text = {name for row in self.rows[: self.most] for name in row if isinstance(row[name], str)}
+        return {name: "left" if name in with_text else "right" for name in names}
+
+    @property
+    def cells(self) -> list[list[str]]:
+        names = self.columns
+        return [[cell(name, row.get(name), self.exact) for name in names] for row in self.rows[: self.most]]
+
+    @property
+    def footer(self) -> list[str]:
+        left_out = len(self.rows) - self.most
+        lines = [f"… and {left_out:,} more"] if left_out > 0 else []
+        return [*lines, self.note] if self.note else lines
+
+    def __str__(self) -> str:
+        if not self.rows:
+            return self.note
+        from tabulate import tabulate
+
+        names = [heading(name) for name in self.columns] if self.header else []
+        grid = tabulate(self.cells, names, "plain", disable_numparse=True, colalign=list(self.columns.values()))
+        indent = "  " if self.title else ""
+        lines = [indent + line.rstrip() for line in grid.splitlines()]
+        return "\n".join(filter(None, [self.title, *lines, *self.footer]))
+
+
+def text_table(rows: Sequence[Mapping[str, Any]], most: int = MOST_ROWS) -> str:  # until its callers use Table
+    return str(Table(rows, most=most))

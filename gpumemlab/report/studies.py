@@ -164,4 +164,4 @@ def finding_text(name: str, value: Any) -> str:
     """As people read it: 78.66 GiB."""
     if name.endswith("_bytes") and is_number(value):
         return format_size(value)
-    return cell(name, value, short=True)
+    return cell(name, value, exact=True)

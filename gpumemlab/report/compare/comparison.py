@@ -138,7 +138,7 @@ def _moved(difference: Difference) -> str:
     name = difference.name
     if name.endswith(".peak_error"):
         return f"{name}: {difference.a:.1%} → {difference.b:.1%}"
-    before, after = cell(name, difference.a), cell(name, difference.b)
+    before, after = cell(name, difference.a, True), cell(name, difference.b, True)
     if before == after:  # they differ beyond the digits that are usually shown
         before, after = repr(difference.a), repr(difference.b)
     return f"{name}: {before or 'none'} → {after or 'none'}"
