@@ -1,0 +1,140 @@
+"""CuPy's and PyTorch's pools in the caller's own process. Nothing here imports a library or makes a context."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..model.settings import VARIABLE, Settings
+from . import driver
+from .targets import Target, resolve
+
+
+class CupyPool:
+    name, library = "CuPy", "cupy"
+
+    def __init__(self, cupy: Any) -> None:
+        self._pool = cupy.get_default_memory_pool()
+        self.fft_plans = cupy.fft.config.get_plan_cache()
+        self.trim = self._pool.free_all_blocks
+
+    def allocated_bytes(self) -> int:
+        return self._pool.used_bytes()
+
+    def reserved_bytes(self) -> int:
+        return self._pool.used_bytes() + self._pool.free_bytes()
+
+    def limit_bytes(self) -> int | None:
+        return self._pool.get_limit() or None
+
+    def gaps(self) -> list[int]:
+        """The cached blocks. CuPy tells only their number and sum, which proves one block of the mean size."""
+        count = self._pool.n_free_blocks()
+        return [self._pool.free_bytes() // count] if count else []
+
+
+class TorchPool:
+    name, library = "PyTorch", "torch"
+
+    def __init__(self, torch: Any, ordinal: int) -> None:
+        self._cuda, self._ordinal = torch.cuda, ordinal
+        self.fft_plans = torch.backends.cuda.cufft_plan_cache[ordinal]
+        self.trim = torch.cuda.empty_cache
+
+    def allocated_bytes(self) -> int:
+        return self._cuda.memory_allocated(self._ordinal)
+
+    def reserved_bytes(self) -> int:
+        return self._cuda.memory_reserved(self._ordinal)
+
+    def limit_bytes(self) -> int | None:
+        if not hasattr(self._cuda, "get_per_process_memory_fraction"):  # before PyTorch 2.6
+            return None
+        fraction = self._cuda.get_per_process_memory_fraction(self._ordinal)
+        total = self._cuda.get_device_properties(self._ordinal).total_memory
+        return int(fraction * total) if fraction < 1 else None
+
+    def segments(self) -> list[dict[str, Any]]:
+        if self._cuda.get_allocator_backend() != "native":  # cudaMallocAsync has none to list
+            return []
+        return [segment for segment in self._cuda.memory_snapshot() if segment["device"] == self._ordinal]
+
+    def gaps(self) -> list[int]:
+        """The cached blocks that a large buffer on the current stream can have."""
+        stream = self._cuda.current_stream(self._ordinal).cuda_stream
+        return [
+            block["size"]
+            for segment in self.segments()
+            if segment["stream"] == stream and segment["segment_type"] == "large" and not is_private(segment)
+            for block in segment["blocks"]
+            if block["state"] == "inactive"
+        ]
+
+
+LibraryPool = CupyPool | TorchPool
+
+
+def is_private(segment: dict[str, Any]) -> bool:
+    """Whether a PyTorch segment belongs to a CUDA graph or a MemPool."""
+    return any(segment.get("segment_pool_id", ()))
+
+
+def started_torch() -> Any:
+    """PyTorch, if this process uses it on a GPU."""
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+@contextmanager
+def pools_on(ordinal: int | None) -> Iterator[list[LibraryPool]]:
+    """The pools on a GPU, to be used inside the block. There are none where this process has no context."""
+    pools: list[LibraryPool] = []
+    if ordinal is None or ordinal not in driver.active_ordinals():
+        yield pools
+        return
+    with driver.entered(ordinal):
+        if cupy := sys.modules.get("cupy"):
+            pools.append(CupyPool(cupy))
+        # An allocator that replaces PyTorch's own, such as RMM's, raises an error at every question about its memory.
+        if (torch := started_torch()) and torch.cuda.get_allocator_backend() != "pluggable":
+            pools.append(TorchPool(torch, ordinal))
+        yield pools
+
+
+def trim_pools(ordinal: int | None) -> None:
+    """Give back the cached segments that hold no array."""
+    with pools_on(ordinal) as pools:
+        for pool in pools:
+            pool.trim()
+
+
+def reserved_bytes(ordinal: int) -> int:
+    with pools_on(ordinal) as pools:
+        return sum(pool.reserved_bytes() for pool in pools)
+
+
+def working_ordinal() -> int | None:
+    """The GPU on which the pools hold most, or else the current one; None where there is no context."""
+    current = driver.current_ordinal()
+    ordinals = driver.active_ordinals()
+    return max(ordinals, key=lambda ordinal: (reserved_bytes(ordinal), ordinal == current), default=None)
+
+
+def working_gpu(device: object) -> Target:
+    """The GPU that `device` names, where `auto` is the one on which this process does its work."""
+    ordinal = working_ordinal() if device == "auto" else None
+    return resolve(device if ordinal is None else f"cuda:{ordinal}")
+
+
+def torch_settings() -> Settings:
+    """This process's allocator settings. A PyTorch that has started no longer reads the environment, so it is asked."""
+    torch = started_torch()
+    if not torch:
+        return Settings.parse(os.environ.get(VARIABLE, os.environ.get("PYTORCH_ALLOC_CONF", "")))
+    backend = torch.cuda.get_allocator_backend()
+    if backend != "native":
+        return Settings(backend=backend)
+    return Settings.parse(torch.cuda.memory._snapshot().get("allocator_settings", {}).get(VARIABLE, ""))
