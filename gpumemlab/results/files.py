@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import hashlib
 import io
 import os
 import secrets
@@ -44,8 +45,12 @@ def require_output(path: Path, source: Path) -> None:
     writable_folder(path.parent)
 
 
+def short_digest(value: object, length: int = 10) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:length]
+
+
 def new_name(stem: str) -> str:
-    """Sorts by time, and never repeats."""
+    """Make a name that sorts by time and never repeats."""
     return f"{stem}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
 
 

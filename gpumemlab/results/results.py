@@ -29,18 +29,20 @@ from .resaved import as_written
 if TYPE_CHECKING:
     import pandas
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RECORD = "result.json"
 SITE_MARK = b'<meta name="generator" content="gpumemlab'
 DROPPED = ".dropped"  # a site's runs/ID.dropped keeps that run out
 MAX_FILE_BYTES = 256 * MiB
-Word = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]  # safe as a file name
+RENAMED_AFTER_FORMAT_1 = {"launch-cost": {"allocatable_bytes": "allocatable_after_options_bytes"}}
+PROCESS_IDS = re.compile(r" \(process id [\d, ]+\)")  # format 1 named the other programs on a GPU
+Word = Annotated[str, Field(pattern=r"^\w[\w-]{0,63}$")]  # safe as a file name
 
 
 def as_word(text: object) -> str:
-    """As much of a name as a `Word` can hold, which may be nothing."""
-    letters = unicodedata.normalize("NFKD", str(text)).encode("ascii", "ignore").decode().lower()
-    return re.sub(r"[^a-z0-9_]+", "-", letters).strip("-_")[:64]
+    """Make a `Word`, which may be empty, of any name: `Mon Idée` gives `mon-idee`, and `实验` stays as it is."""
+    without_accents = re.sub(r"(?<=[a-z])[\u0300-\u036f]+", "", unicodedata.normalize("NFKD", str(text).lower()))
+    return re.sub(r"\W+", "-", unicodedata.normalize("NFC", without_accents)).strip("-_")[:64]
 
 
 class Provenance(Schema):
@@ -64,6 +66,8 @@ class Record(Schema):
     simulated: bool
     status: Literal["ok", "partial", "skipped", "failed"]  # partial: it has findings, but its main step was skipped
     reason: str = ""
+    error: str = Field(default="", description="the type of the exception whose private text is in `reason`")
+    cell: int | None = Field(default=None, description="the code cell that raised it, counted from 1")
     parameters: dict[str, Any] = {}
     findings: dict[str, Any] = {}
     summary: list[str] = []
@@ -78,6 +82,7 @@ class Record(Schema):
     seconds: float = 0
     key: str = Field(default="", description="what a sweep knows this run by")
     notebook: str = Field(default="", description="a digest of the source of a user's notebook")
+    repeat: int = Field(default=0, description="which of a sweep's repeats it is, counted from 0")
 
     @property
     def origin(self) -> str:
@@ -87,6 +92,19 @@ class Record(Schema):
     def has_findings(self) -> bool:
         """Whatever a failed run left behind is not to be trusted."""
         return self.status in ("ok", "partial")
+
+    @property
+    def public_reason(self) -> str:
+        """The reason without an exception's text, which may hold anything that the program knew."""
+        if self.error and self.cell:
+            return f"{self.error} in cell {self.cell}"
+        return self.error or self.reason
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The parameters that all repeats of this run share: each repeat adds its number to the seed."""
+        seed = self.parameters.get("seed")
+        return self.parameters | ({"seed": seed - self.repeat} if isinstance(seed, int) else {})
 
     @property
     def file_names(self) -> list[str]:
@@ -142,7 +160,21 @@ def read_record(folder: Path) -> Record:
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}") from None
     check_version(data, FORMAT_VERSION, path)
-    return Record.parse(data, str(path))
+    return _migrated(Record.parse(data, str(path)))
+
+
+def _migrated(record: Record) -> Record:
+    """Give a record of an earlier format today's meanings. It keeps its `format_version`."""
+    changes: dict[str, Any] = {}
+    if record.format_version == 1:
+        renamed = RENAMED_AFTER_FORMAT_1.get(record.experiment, {})
+        changes["findings"] = {renamed.get(name, name): value for name, value in record.findings.items()}
+        changes["reason"] = PROCESS_IDS.sub("", record.reason)
+        changes["skipped"] = {step: PROCESS_IDS.sub("", reason) for step, reason in record.skipped.items()}
+    exception = re.match(r"(\w+): ", record.reason)
+    if record.format_version <= 2 and record.status == "failed" and exception:
+        changes["error"] = exception[1]
+    return record.model_copy(update=changes)
 
 
 def read_bundle(folder: Path) -> Bundle:
