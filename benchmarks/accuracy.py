@@ -10,7 +10,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from gpumemlab.model.replay import least_memory, replay
+from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import format_size
 from gpumemlab.programs.analyse.ranking import rank_settings
@@ -52,7 +52,7 @@ def memory(row):
     cells.append(off(peak, row["reserved_peak"], peak_target))
     if not row["runs_at"]:
         return [*cells, "", ""]
-    least = least_memory(snapshot.trace, {}, "torch", settings)
+    least = minimum_memory(snapshot.trace, {}, "torch", settings)
     held_by = " (full card)" if row.get("held_by") == "full_card" else ""
     return [*cells, format_size(int(row["runs_at"])) + held_by, off(least, row["runs_at"], least_target)]
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from gpumemlab.model.pytorch import with_pytorch
-from gpumemlab.model.replay import least_memory, replay
+from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
@@ -35,7 +35,7 @@ def repeated(name, leak_bytes=0):
                 trace.allocate(block, job.sizes[block], stream=job.streams[block])
             else:
                 trace.free(block)
-        for block in job.live.values():
+        for block in job.unfreed.values():
             trace.free(block)
         trace.allocate(-len(trace), leak_bytes)
     return trace
@@ -62,7 +62,7 @@ def scaling(label, make, allocator, regions=None):
 if __name__ == "__main__":
     for name, leak in ("ragged-16-default", 0), ("resnet-96-default", 64 * MiB), ("decode-32-default", 4 * MiB):
         trace = repeated(name, leak)
-        least = seconds(partial(least_memory, trace, {}, "torch", Settings()))
+        least = seconds(partial(minimum_memory, trace, {}, "torch", Settings()))
         ranking = seconds(partial(rank_settings, trace, {}, Settings()))
         print(f"{name}, {len(trace):,} events, leak {leak:,} B: least memory {least:.1f} s, ranking {ranking:.1f} s")
     scaling("a million random events", lambda events: random_trace(1, events, 64 * MiB, 8 * GiB), "malloc")

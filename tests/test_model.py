@@ -10,10 +10,10 @@ from support import DATA, H100
 from gpumemlab.device.targets import resolve
 from gpumemlab.model.errors import InputError, OutOfMemory
 from gpumemlab.model.packing import pack
-from gpumemlab.model.pool import UNLIMITED, Card, build_pool
+from gpumemlab.model.pool import UNLIMITED, DeviceMemory, build_pool
 from gpumemlab.model.profile import Profile
 from gpumemlab.model.pytorch import with_pytorch
-from gpumemlab.model.replay import least_memory, replay, runs_in
+from gpumemlab.model.replay import minimum_memory, replay, runs_in
 from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
@@ -65,7 +65,7 @@ VARIANTS = [*((name, "") for name in ALL), *(("torch", text) for text in TUNED)]
 def test_packing_is_the_pool_without_its_addresses(allocator, settings, runs, room, split):
     allocators = with_pytorch(ALL, Settings.parse(settings))
     regions = [room * 5 * MiB, room * 2 * MiB] if split else [room * 7 * MiB]
-    card = Card(regions)
+    card = DeviceMemory(regions)
     pool, costs, fits = build_pool(allocators, allocator, card), [], True
     try:
         for size, count in runs:
@@ -108,7 +108,7 @@ def test_gaps_that_a_pool_starts_with_cost_nothing():
 
 @pytest.mark.parametrize(("allocator", "settings"), VARIANTS)
 def test_under_pressure_no_blocks_overlap_and_all_memory_comes_back(allocator, settings):
-    card = Card([300 * MiB])
+    card = DeviceMemory([300 * MiB])
     pool = build_pool(with_pytorch(ALL, Settings.parse(settings)), allocator, card)
     trace, live, refusals = random_trace(3, 3000, 90 * MiB, 320 * MiB, smallest=200_000), {}, 0
     for allocates, block in trace.events():
@@ -125,7 +125,7 @@ def test_under_pressure_no_blocks_overlap_and_all_memory_comes_back(allocator, s
     for address in live.values():
         pool.free(address)
     pool.trim()
-    assert refusals and (card.used, pool.held_bytes, card.room) == (0, 0, [300 * MiB])
+    assert refusals and (card.used, pool.held_bytes, card.free) == (0, 0, [300 * MiB])
 
 
 def one_after_another(*sizes, **columns):
@@ -141,14 +141,14 @@ def one_after_another(*sizes, **columns):
 def test_a_cache_is_still_trimmed_after_the_first_refusal(allocator):
     trace = one_after_another(*(size * GiB for size in range(70, 91)))
     played = replay(trace, ALL, allocator, H100.regions())
-    assert played.refused.size == 79 * GiB
-    assert played.peak_bytes == least_memory(trace, ALL, allocator) == 90 * GiB
+    assert played.failure.size == 79 * GiB
+    assert played.peak_bytes == minimum_memory(trace, ALL, allocator) == 90 * GiB
 
 
 def test_streams_and_private_pools_do_not_share_a_cache_and_only_a_stream_gives_it_back():
     streams = one_after_another(GiB, GiB, stream=[0, 7])
-    assert (replay(streams, ALL, "torch").peak_bytes, least_memory(streams, ALL, "torch")) == (2 * GiB, GiB)
-    assert least_memory(one_after_another(GiB, GiB, pool=[1, 0]), ALL, "torch") == 2 * GiB
+    assert (replay(streams, ALL, "torch").peak_bytes, minimum_memory(streams, ALL, "torch")) == (2 * GiB, GiB)
+    assert minimum_memory(one_after_another(GiB, GiB, pool=[1, 0]), ALL, "torch") == 2 * GiB
 
 
 def test_emptying_the_cache_lowers_the_peak():
@@ -161,19 +161,19 @@ def test_emptying_the_cache_lowers_the_peak():
 def test_a_full_card_waits_for_a_block_that_another_stream_still_uses():
     trace = Trace()
     trace.allocate("input", GiB)
-    trace.let_go[0] = len(trace)
+    trace.free_requested[0] = len(trace)
     trace.allocate("next input", GiB)
     trace.free("input")
-    assert (replay(trace, ALL, "torch").peak_bytes, least_memory(trace, ALL, "torch")) == (2 * GiB, GiB)
+    assert (replay(trace, ALL, "torch").peak_bytes, minimum_memory(trace, ALL, "torch")) == (2 * GiB, GiB)
 
 
 def test_a_refused_request_counts():
     trace = Trace()
     trace.allocate("kept", GiB)
-    trace.refuse(2 * GiB, "job.py:3")
-    assert least_memory(trace, ALL, "malloc") == 3 * GiB
+    trace.fail(2 * GiB, "job.py:3")
+    assert minimum_memory(trace, ALL, "malloc") == 3 * GiB
     assert runs_in(3 * GiB, trace, ALL, "malloc") and not runs_in(3 * GiB - 1, trace, ALL, "malloc")
-    assert replay(trace, ALL, "malloc", [2 * GiB]).refused.where == "job.py:3"
+    assert replay(trace, ALL, "malloc", [2 * GiB]).failure.where == "job.py:3"
 
 
 def test_allocators_share_one_card_and_pinned_memory_is_not_on_it():

@@ -9,7 +9,7 @@ import pytest
 from support import DATA, cli
 
 from gpumemlab.model.errors import InputError
-from gpumemlab.model.replay import least_memory, replay
+from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.programs.analyse.costing import cost
@@ -74,7 +74,7 @@ def test_a_snapshot_gives_its_settings_and_its_peak():
 def test_the_least_memory_under_any_setting_follows_from_the_default_snapshot(row):
     trace = job(f"{row['job']}-{row['batch']}-default").trace
     tolerance = {"": 0.02, EXPANDABLE: 0.02, "backend:cudaMallocAsync": 0.12}.get(row["settings"], 0.1)
-    least = least_memory(trace, {}, "torch", Settings.parse(row["settings"]))
+    least = minimum_memory(trace, {}, "torch", Settings.parse(row["settings"]))
     above = 0.12 if row["job"] == "autoencoder" else tolerance  # on a full card, its cuDNN work areas shrink
     assert -tolerance <= least / int(row["runs_at"]) - 1 <= above
 
@@ -94,7 +94,7 @@ def test_a_history_that_leaves_an_action_out_needs_the_same_memory(skipped):
     data = pickle.loads(gzip.decompress(path("vit-96-default").read_bytes()))
     data["device_traces"][0] = [entry for entry in data["device_traces"][0] if entry["action"] != skipped]
     least, whole = (
-        least_memory(snapshot.trace, {}, "torch", snapshot.settings)
+        minimum_memory(snapshot.trace, {}, "torch", snapshot.settings)
         for snapshot in (parse_snapshot(data), job("vit-96-default"))
     )
     assert least == pytest.approx(whole, rel=0.02)
@@ -105,7 +105,7 @@ def test_a_job_that_died_does_not_fit_the_room_that_it_had():
         snapshot = job(name)
         assert snapshot.trace.died and "may need more" in cost(path(name)).verdict
         played = replay(snapshot.trace, {}, "torch", [snapshot.room_bytes], snapshot.settings)
-        assert played.refused == snapshot.trace.refused[-1]
+        assert played.failure == snapshot.trace.failures[-1]
 
 
 def test_streams_pools_trims_and_steps_are_read():
@@ -132,7 +132,7 @@ def test_a_work_area_that_was_asked_for_again_smaller_is_not_a_need():
         entry("alloc", GiB, 20 * MiB, frames=stack(1)),
     ]
     snapshot = parse_snapshot({"segments": [segment(GiB, 20 * MiB)], "device_traces": [history]})
-    assert not snapshot.trace.refused and "left out" in snapshot.notes[0]
+    assert not snapshot.trace.failures and "left out" in snapshot.notes[0]
 
 
 @pytest.mark.parametrize(("reused", "by_age"), [(GiB, False), (2 * GiB, True)])

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpumemlab import InputError
-from gpumemlab.model.trace import Refusal, Trace
+from gpumemlab.model.trace import FailedAllocation, Trace
 from gpumemlab.programs.analyse.readers.frames import NO_FRAME, user_line
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
 from gpumemlab.programs.analyse.readers.traces import is_trace, parse_traces, read_traces, write_trace, write_traces
@@ -95,14 +95,14 @@ def test_a_cut_that_would_not_show_is_suspected(write, ending, may_be_cut):
 def test_rmm_logs_a_refusal_and_streams(write):
     log = "Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x7f00,600,0x0\n1,0,allocate failure,0x0,400,0x5a\n"
     trace = read_trace(write(log))
-    assert (trace.streams, trace.refused) == ([0], [Refusal(1, 400, stream=0x5A)])
+    assert (trace.streams, trace.failures) == ([0], [FailedAllocation(1, 400, stream=0x5A)])
 
 
 def test_all_that_a_trace_holds_survives_a_file(tmp_path):
     trace, other = Trace(), Trace()
     trace.allocate("a", 400, "my, app.cu:12", "managed", 7, 2)
     trace.steps.append(1)
-    trace.refuse(2**64 - 1, "app.cu:13", "async", 7, free_bytes=1234)
+    trace.fail(2**64 - 1, "app.cu:13", "async", 7, free_bytes=1234)
     trace.free("a")
     trace.trims.append(2)
     other.allocate("a", 9)
@@ -114,7 +114,7 @@ def test_all_that_a_trace_holds_survives_a_file(tmp_path):
 
 def test_a_block_is_freed_on_its_own_gpu(write):
     by_gpu = read_traces(write("op,id,size,gpu\nalloc,a,1,0\nalloc,b,2,cuda:1\nfree,a,,1\n")).by_gpu
-    assert [list(trace.live) for trace in by_gpu.values()] == [[], ["b"]]
+    assert [list(trace.unfreed) for trace in by_gpu.values()] == [[], ["b"]]
 
 
 CELLS = [

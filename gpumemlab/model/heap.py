@@ -58,7 +58,7 @@ class HeapRules(Schema):
         places = (divmod(number, blocks_per_chunk) for number in range(count))
         return [first + chunk * chunk_bytes + index * stride for chunk, index in places]
 
-    def least_limit(self, blocks: int, block: int) -> int:
+    def minimum_limit(self, blocks: int, block: int) -> int:
         steps = range(MAX_BYTES // self.step_bytes)
         least = bisect_left(steps, blocks, key=lambda step: self.capacity(step * self.step_bytes, block))
         return self.limit(least * self.step_bytes)
@@ -73,3 +73,5 @@ class HeapRules(Schema):
         chunks, rest = self._split(limit, self._chunk(slot))
         loose = min(rest // slot, self.slots_per_chunk)
         return chunks * self.slots_per_chunk + loose, rest - loose * slot
+
+    least_limit = minimum_limit  # OLD NAME

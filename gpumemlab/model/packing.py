@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from .pool import UNLIMITED, Card, build_pool
+from .pool import UNLIMITED, DeviceMemory, build_pool
 from .rules import Rules
 
 OVERFLOW_BYTES = UNLIMITED << 64  # a last region, so that a plan that does not fit still has a cost
@@ -26,7 +26,7 @@ def pack(
     gaps: Iterable[int] = (),
 ) -> Packed:
     """Allocate (size, count) runs in order. `gaps` are the free blocks that the pool starts with, at no cost."""
-    card = Card([*regions, OVERFLOW_BYTES])
+    card = DeviceMemory([*regions, OVERFLOW_BYTES])
     packer = build_pool(allocators, name, card).packer(gaps)
     costs = []
     for size, count in runs:
@@ -34,4 +34,4 @@ def pack(
         if size and count:
             packer.take(size, count)
         costs.append(card.used - before)
-    return Packed(costs, fits=card.room[-1] == OVERFLOW_BYTES, pool_bytes=packer.held_bytes)
+    return Packed(costs, fits=card.free[-1] == OVERFLOW_BYTES, pool_bytes=packer.held_bytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from .rules import Rules
-from .settings import ASYNC_BACKEND, LARGE_SEGMENT_MB, Settings
+from .settings import ASYNC_BACKEND, LARGE_SEGMENT_MB, VARIABLE, Settings  # noqa: F401
 from .sizes import MiB
 
 GRANULE, PAGE = 512, 2 * MiB

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from .errors import InputError
 from .sizes import MiB, format_size
@@ -54,3 +54,9 @@ def decode(content: bytes) -> str:
 def _check_size(path: Path, size: int, limit: int) -> None:
     if size > limit:
         raise InputError(f"{path} is over the limit of {format_size(limit)}")
+
+
+def read_yaml(path: Path) -> Any:
+    from . import yaml_files
+
+    return yaml_files.read_yaml(path)

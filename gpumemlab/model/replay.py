@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .errors import InputError, OutOfMemory
-from .pool import UNLIMITED, Card, Pool, build_pool
+from .pool import UNLIMITED, DeviceMemory, Pool, build_pool
 from .pool.segments import Segment
 from .pool.spans import Lane, Span
 from .pytorch import with_pytorch
 from .rules import Rules
 from .settings import Settings
-from .trace import Refusal, Trace, integers
+from .trace import FailedAllocation, Trace, integers
 
 HOST_ALLOCATOR = "pinned"
 FIRST_STRIDE = 0.02
@@ -24,9 +24,11 @@ PRECISION = 0.002  # of the least memory
 class Replay:
     used: array[int] = field(default_factory=integers)  # for each event: the drop in free memory
     addresses: array[int] = field(default_factory=integers)  # for each block
-    held: array[int] = field(default_factory=integers)  # for each block: the bytes that no other block can have
+    block_bytes: array[int] = field(default_factory=integers)  # for each block: the bytes that no other block can have
     segments: array[int] = field(default_factory=integers)  # (event, address, size or 0 on release) triples
-    refused: Refusal | None = None  # the first request that did not fit
+    failure: FailedAllocation | None = None  # the first request that did not fit
+    rules: dict[str, Rules] = field(default_factory=dict)  # of the GPU's allocators, as the trace names them
+    malloc: Rules | None = None  # where a pool draws on it
     peak_between_events: int = 0  # with a request that was refused in the recording
 
     @property
@@ -52,7 +54,12 @@ def replay(
     player = _Player(_Script(trace, allocators, name, settings), regions or [UNLIMITED], stretches=True)
     player.restore(layout or ())
     player.play()
-    return player.played
+    script, played = player.script, player.played
+    for key in {key for key, _, _ in script.lanes if not script.on_host(key)}:
+        played.rules[key] = script.allocators[key or name]
+        if played.rules[key].draws_on_malloc:
+            played.malloc = script.allocators["malloc"]
+    return played
 
 
 def runs_in(
@@ -61,7 +68,7 @@ def runs_in(
     return _Player(_Script(trace, allocators, name, settings), [capacity]).play()
 
 
-def least_memory(trace: Trace, allocators: Mapping[str, Rules], name: str, settings: Settings | None = None) -> int:
+def minimum_memory(trace: Trace, allocators: Mapping[str, Rules], name: str, settings: Settings | None = None) -> int:
     """The size of a card on which the trace runs, within 0.2% of one on which it does not.
 
     A cache takes what it can get, and gives it back when the card is full. So its peak on an empty card can be
@@ -106,8 +113,8 @@ class _Script:
         self.trace = trace
         self.allocators = with_pytorch(allocators, settings) if settings else allocators
         self.name = name
-        let_go = [_LetGo(event, block) for block, event in trace.let_go.items()]
-        between: list[_LetGo | _Trim | Refusal] = [*let_go, *map(_Trim, trace.trims), *trace.refused]
+        let_go = [_LetGo(event, block) for block, event in trace.free_requested.items()]
+        between: list[_LetGo | _Trim | FailedAllocation] = [*let_go, *map(_Trim, trace.trims), *trace.failures]
         self.between_events = sorted(between, key=lambda happening: happening.event)
 
         self.lanes: dict[tuple[str, int, int], int] = {}  # numbered, by allocator, stream and private pool
@@ -127,7 +134,7 @@ class _Script:
         trace = self.trace
         blocks = zip(trace.sizes, trace.allocators, strict=True)
         sizes = [0 if allocator and self.on_host(allocator) else size for size, allocator in blocks]
-        for block in trace.let_go:
+        for block in trace.free_requested:
             sizes[block] = 0
         return trace.peak_with(sizes)
 
@@ -136,7 +143,7 @@ class _Player:
     def __init__(self, script: _Script, regions: list[int], stretches: bool = False) -> None:
         self.script = script
         self.stretches = stretches
-        self.card = Card(regions, script.trace.placed)
+        self.card = DeviceMemory(regions, script.trace.placed)
         self.played = Replay()
         self.pools: dict[str, Pool] = {}
         self._lanes = [self._pool(name).lane(stream, pool) for name, stream, pool in script.lanes]
@@ -151,7 +158,7 @@ class _Player:
         for _, block in sorted(self._pool("").restore(layout).items()):
             self._blocks.append(block)
             self.played.addresses.append(block.start)
-            self.played.held.append(block.size)
+            self.played.block_bytes.append(block.size)
             self.played.used.append(self.card.used)
 
     def play(self) -> bool:
@@ -159,7 +166,7 @@ class _Player:
         try:
             for happening in self.script.between_events:
                 self._play_until(happening.event)
-                if isinstance(happening, Refusal):
+                if isinstance(happening, FailedAllocation):
                     self._try_again(happening)
                 elif isinstance(happening, _LetGo):
                     self._let_go.append(happening.block)
@@ -174,7 +181,7 @@ class _Player:
     def _play_until(self, end: int) -> None:
         trace, lane_of_block = self.script.trace, self.script.lane_of_block
         sizes, lanes, blocks, card = trace.sizes, self._lanes, self._blocks, self.card
-        used, addresses, held = self.played.used, self.played.addresses, self.played.held
+        used, addresses, held = self.played.used, self.played.addresses, self.played.block_bytes
         allocated = len(blocks)
         for number in trace.blocks[len(used) : end]:
             if number < allocated:  # its second mention, so a free
@@ -195,7 +202,7 @@ class _Player:
                 held.append(0 if block is None else block.size)
             used.append(card.used)
 
-    def _try_again(self, request: Refusal) -> None:
+    def _try_again(self, request: FailedAllocation) -> None:
         """A request that failed in the recording still needs its room; for how long, nobody knows."""
         if not request.size:
             return
@@ -207,7 +214,7 @@ class _Player:
         self.played.peak_between_events = max(self.played.peak_between_events, self.card.used)
         lane.pool.give(block)
 
-    def _overrun(self, error: OutOfMemory, request: Refusal, lane: Lane) -> Span:
+    def _overrun(self, error: OutOfMemory, request: FailedAllocation, lane: Lane) -> Span:
         """What happens when a pool has found no room."""
         if self._wait_for_streams():
             try:
@@ -216,7 +223,7 @@ class _Player:
                 error = again
         if not self.stretches:
             raise error
-        self.played.refused = self.played.refused or request
+        self.played.failure = self.played.failure or request
         self.card.stretch(error.requested_bytes)
         return lane.pool.take(request.size, lane)
 
@@ -239,9 +246,15 @@ class _Player:
         if name not in self.script.allocators:
             raise InputError(f"the trace has blocks from {name!r:.60}, for which the profile has no figures")
         if self.script.on_host(name):
-            pool = build_pool(self.script.allocators, name, Card([UNLIMITED]))
+            pool = build_pool(self.script.allocators, name, DeviceMemory([UNLIMITED]))
         else:
             pool = build_pool(self.script.allocators, name, self.card)
             pool.segments.watcher = self.played.log_segment
         self.pools[name] = pool
         return pool
+
+
+# OLD NAMES: these go once nothing uses them.
+least_memory = minimum_memory
+Replay.held = property(lambda self: self.block_bytes)
+Replay.refused = property(lambda self: self.failure)

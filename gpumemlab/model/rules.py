@@ -68,6 +68,16 @@ class Rules(Schema):
         """The largest block that goes into a shared page."""
         return self.page_bytes if self.shared_max_bytes is None else self.shared_max_bytes
 
+    @property
+    def large_page(self) -> int:
+        """The page of an address range of large blocks."""
+        return self.medium_page_bytes or self.page_bytes
+
+    @property
+    def large_granularity(self) -> int:
+        """The step in which a block that shares no page is rounded."""
+        return self.large_granule_bytes or self.page_bytes
+
     def rounded(self, size: int) -> int:
         """The block for a request."""
         if self.divisions:
@@ -84,4 +94,4 @@ class Rules(Schema):
             return self.page_bytes
         if block <= self.medium_max_bytes:
             return self.medium_page_bytes
-        return round_up(block, self.large_granule_bytes or self.page_bytes)
+        return round_up(block, self.large_granularity)

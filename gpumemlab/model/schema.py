@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
 from typing import Annotated, Any, Self, get_args
 
@@ -44,6 +44,18 @@ def kind_of(field: FieldInfo) -> Kind | None:
 def plain_name(name: object) -> str:
     """A key in any letter case, with hyphens or spaces, as its field's name."""
     return str(name).strip().lower().replace("-", "_").replace(" ", "_")
+
+
+def dashed(name: object) -> str:
+    """`CuPy_Pool` is `cupy-pool`."""
+    return str(name).strip().lower().replace("_", "-")
+
+
+def known_name(kind: str, name: object, known: Collection[str]) -> str:
+    clean = dashed(name)
+    if clean not in known:
+        raise unknown(kind, name, known)
+    return clean
 
 
 def _positive(size: int) -> int:

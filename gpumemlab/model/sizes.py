@@ -21,8 +21,7 @@ for _power, _letter in enumerate("kmgtp", 1):
 _NUMBER_AND_UNIT = re.compile(r"(.*[\d.])\s*([a-z]*)")
 _PLUS = re.compile(r"(?<!\de)\+")  # not the one in 1e+6
 _PLAIN = re.compile(r"(\d+\.?\d*|\.\d+)(e[+-]?\d\d?)?", re.ASCII)
-_GROUPED = re.compile(r"[1-9]\d{0,2}([,_'’\s]\d{3})+(\.0*)?", re.ASCII)
-_GROUPED_BY_DOTS = re.compile(r"[1-9]\d{0,2}(\.\d{3}){2,}")
+_GROUPED = re.compile(r"(?P<whole>-?[1-9]\d{0,2}(?P<mark>[,._'’\s])\d{3}((?P=mark)\d{3})*)((?!(?P=mark))[.,]0*)?")
 POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.500
 
 _SEPARATOR = re.compile(r";|(?<!\d),|,(?!\d)")  # any comma but one between two digits
@@ -60,6 +59,15 @@ def parse_count(value: object) -> int:
     return -int(count) if text.startswith("-") else int(count)
 
 
+def without_thousands(text: str) -> str:
+    """The digits of a whole number with thousands separators, in any locale. Other text comes back as it is.
+
+    `1.024` and `1,024` both give `1024`, so ask only where a fraction makes no sense.
+    """
+    grouped = _GROUPED.fullmatch(text)
+    return grouped["whole"].replace(grouped["mark"], "") if grouped else text
+
+
 def _as_text(value: object, kind: str) -> str:
     if not isinstance(value, str | Number):
         raise InputError(f"expected one {kind}, not {type(value).__name__}")
@@ -73,10 +81,8 @@ def _number(text: str, whole: bool) -> Decimal | None:
     """None if it is no number. Only a `whole` one may have thousands separators, as 1,500 MiB could be 1.5 MiB."""
     if whole and POINT_OR_THOUSANDS.fullmatch(text):
         raise InputError(f"{text} could be {float(text):g} or {text.replace('.', '')}: write it without the dot")
-    if whole and _GROUPED_BY_DOTS.fullmatch(text):
-        return Decimal(text.replace(".", ""))
-    if whole and _GROUPED.fullmatch(text):
-        return Decimal(re.sub(r"[^\d.]", "", text))
+    if whole:
+        text = without_thousands(text)
     return Decimal(text) if _PLAIN.fullmatch(text.lower()) else None
 
 

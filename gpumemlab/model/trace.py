@@ -15,7 +15,7 @@ MAX_EVENTS = 20_000_000
 
 
 @dataclass(frozen=True)
-class Refusal:
+class FailedAllocation:
     """A request that failed: when the trace was recorded, or in a replay."""
 
     event: int  # how many events came before it
@@ -47,18 +47,18 @@ class Trace:
     pools: list[int] = field(default_factory=list)  # 0, or the number of a private pool
 
     # What happened between events, each placed by how many events came before it.
-    refused: list[Refusal] = field(default_factory=list)
+    failures: list[FailedAllocation] = field(default_factory=list)
     trims: list[int] = field(default_factory=list)  # the pools were told to give back their caches
     steps: list[int] = field(default_factory=list)  # an optimizer step ended
 
     # For the blocks that were let go while another stream still used them: how many events came before that.
     # The free follows when the stream is done. A pool that runs out of memory waits for it.
-    let_go: dict[int, int] = field(default_factory=dict)
+    free_requested: dict[int, int] = field(default_factory=dict)
 
     # The addresses that the driver gave a pool's segments, by size, in order. They decide ties between equal gaps.
     placed: dict[int, list[int]] = field(default_factory=dict)
 
-    live: dict[Hashable, int] = field(default_factory=dict)  # the blocks that are not freed, by id
+    unfreed: dict[Hashable, int] = field(default_factory=dict)  # the blocks that are not freed, by id
 
     device: str | None = None  # the one that it was made on in this process, which a prediction takes by default
 
@@ -68,12 +68,12 @@ class Trace:
     def allocate(
         self, name: Hashable, size: int, where: str = "", allocator: str = "", stream: int = 0, pool: int = 0
     ) -> None:
-        if name in self.live:
+        if name in self.unfreed:
             raise InputError(f"id {name!r:.60} is allocated again before it is freed")
         if len(self.blocks) >= MAX_EVENTS:
             raise InputError(f"the trace is over the limit of {MAX_EVENTS:,} events")
         block = len(self.ids)
-        self.live[name] = block
+        self.unfreed[name] = block
         self.blocks.append(block)
         self.allocates.append(True)
         self.ids.append(name)
@@ -84,24 +84,26 @@ class Trace:
         self.pools.append(pool)
 
     def free(self, name: Hashable) -> None:
-        if name not in self.live:
+        if name not in self.unfreed:
             raise InputError(f"free of id {name!r:.60}, which is not allocated")
-        self.blocks.append(self.live.pop(name))
+        self.blocks.append(self.unfreed.pop(name))
         self.allocates.append(False)
 
-    def refuse(
+    def fail(
         self, size: int, where: str = "", allocator: str = "", stream: int = 0, free_bytes: int | None = None
     ) -> None:
-        self.refused.append(Refusal(len(self), size, where, allocator, stream, free_bytes))
+        self.failures.append(FailedAllocation(len(self), size, where, allocator, stream, free_bytes))
 
     @property
     def died(self) -> bool:
         """Whether a request was refused and nothing was allocated after it."""
-        return bool(self.refused) and not any(self.allocates[self.refused[-1].event :])
+        return bool(self.failures) and not any(self.allocates[self.failures[-1].event :])
 
-    def request(self, block: int, event: int) -> Refusal:
+    def request(self, block: int, event: int) -> FailedAllocation:
         """A block's request, for a replay that refuses it."""
-        return Refusal(event, self.sizes[block], self.where[block], self.allocators[block], self.streams[block])
+        return FailedAllocation(
+            event, self.sizes[block], self.where[block], self.allocators[block], self.streams[block]
+        )
 
     def first(self, events: int) -> Trace:
         """The start of the trace, to replay. Its `live` is empty."""
@@ -115,10 +117,10 @@ class Trace:
             allocators=self.allocators[:blocks],
             streams=self.streams[:blocks],
             pools=self.pools[:blocks],
-            refused=[refusal for refusal in self.refused if refusal.event <= events],
+            failures=[refusal for refusal in self.failures if refusal.event <= events],
             trims=[event for event in self.trims if event <= events],
             steps=[event for event in self.steps if event <= events],
-            let_go={block: event for block, event in self.let_go.items() if event <= events},
+            free_requested={block: event for block, event in self.free_requested.items() if event <= events},
             placed=self.placed,
             device=self.device,
         )
@@ -168,3 +170,20 @@ def random_trace(seed: int, events: int, largest: int, budget: int, smallest: in
             trace.allocate(block, size)
             held += size
     return trace
+
+
+# OLD NAMES: these go once nothing uses them.
+Refusal = FailedAllocation
+Trace.refuse = Trace.fail
+Trace.refused = property(lambda self: self.failures, lambda self, value: setattr(self, "failures", value))
+Trace.live = property(lambda self: self.unfreed)
+Trace.let_go = property(lambda self: self.free_requested)
+_init = Trace.__init__
+Trace.__init__ = lambda self, *args, **named: _init(
+    self,
+    *args,
+    **{
+        {"refused": "failures", "let_go": "free_requested"}.get(k, k): v
+        for k, v in sorted(named.items(), key=lambda kv: kv[0] in ("refused", "let_go"))
+    },
+)

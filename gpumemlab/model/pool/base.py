@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from .card import Card
+from .card import DeviceMemory
 from .packers import Packer
 from .segments import Segment, Segments
 from .spans import Lane, Span
@@ -20,7 +20,7 @@ class Pool(ABC):
     straddles: ClassVar[bool] = False  # a block may lie across pages that it shares
     draws_on_malloc: ClassVar[bool] = False
 
-    def __init__(self, rules: Rules, card: Card, malloc: Pool | None = None) -> None:
+    def __init__(self, rules: Rules, card: DeviceMemory, malloc: Pool | None = None) -> None:
         self.rules = rules
         self.card = card
         self.malloc = malloc

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import OutOfMemory
 from .base import Pool
-from .card import UNLIMITED, Card
+from .card import UNLIMITED, DeviceMemory
 from .packers import BestFit, Packer
 from .segments import Segment
 from .spans import Lane, Shelf, Span
@@ -25,7 +25,7 @@ class CachePool(Pool):
     draws_on_malloc = True
     malloc: Pool
 
-    def __init__(self, rules: Rules, card: Card, malloc: Pool) -> None:
+    def __init__(self, rules: Rules, card: DeviceMemory, malloc: Pool) -> None:
         super().__init__(rules, card, malloc)
         self._rounded = cache(rules.rounded)
         self._shared_max = rules.shared_max

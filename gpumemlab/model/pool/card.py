@@ -23,12 +23,12 @@ class _Tail:
     size: int
 
 
-class Card:
+class DeviceMemory:
     """Regions that no segment spans. Pages are remapped, so a region never fragments."""
 
     def __init__(self, regions: list[int], placed: Mapping[int, list[int]] | None = None) -> None:
         """`placed` has addresses that the driver really gave, by size; they are handed out first."""
-        self.room = list(regions)
+        self.free = list(regions)
         self.used = 0
         self.least_refused = UNLIMITED  # the smallest card that would have granted one of the refused requests
         self._mapped = [0] * len(regions)
@@ -40,9 +40,9 @@ class Card:
 
     def take(self, size: int, count: int = 1) -> int:
         """Charge equal segments, each to the first region with room; returns the last region used."""
-        for region, room in enumerate(self.room):
+        for region, room in enumerate(self.free):
             here = count if count * size <= room else room // size
-            self.room[region] -= here * size
+            self.free[region] -= here * size
             self.used += here * size
             count -= here
             if not count:
@@ -50,14 +50,14 @@ class Card:
         raise self._refusal(size)
 
     def give(self, size: int, region: int) -> None:
-        self.room[region] += size
+        self.free[region] += size
         self.used -= size
 
     def map(self, size: int) -> None:
         """Charge loose pages, which can come from several regions."""
-        if size > sum(self.room):
+        if size > sum(self.free):
             raise self._refusal(size)
-        for region, room in enumerate(self.room):
+        for region, room in enumerate(self.free):
             here = min(size, room)
             self.give(-here, region)
             self._mapped[region] += here
@@ -72,7 +72,7 @@ class Card:
 
     def stretch(self, size: int) -> None:
         """Grow by as little as lets a refused segment in."""
-        self.room[0] = max(self.room[0], size)
+        self.free[0] = max(self.free[0], size)
 
     def place(self, size: int) -> int:
         """The address of a new segment, for the pools that break ties by address.

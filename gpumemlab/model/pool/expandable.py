@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..errors import OutOfMemory
 from ..sizes import round_up
 from .base import Pool
-from .card import UNLIMITED, Card
+from .card import UNLIMITED, DeviceMemory
 from .packers import EndToEnd, Packer
 from .segments import Segment
 from .spans import Lane, Shelf, Span
@@ -35,7 +35,7 @@ class ExpandablePool(Pool):
     caches = True
     straddles = True
 
-    def __init__(self, rules: Rules, card: Card) -> None:
+    def __init__(self, rules: Rules, card: DeviceMemory) -> None:
         super().__init__(rules, card)
         self._rounded = cache(rules.rounded)
         self._shared_max = rules.shared_max

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from .base import Pool
-from .card import UNLIMITED, Card
+from .card import UNLIMITED, DeviceMemory
 from .packers import BestFit, Packer
 from .spans import Lane, Shelf, Span
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class PagePool(Pool):
     """Small blocks share pages, and a large one has pages of its own. An empty page goes back at once."""
 
-    def __init__(self, rules: Rules, card: Card) -> None:
+    def __init__(self, rules: Rules, card: DeviceMemory) -> None:
         super().__init__(rules, card)
         self._granule = rules.granule_bytes
         self._shared_max = rules.shared_max

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ..errors import OutOfMemory
 from ..sizes import round_up
 from .base import Pool
-from .card import UNLIMITED, Card
+from .card import UNLIMITED, DeviceMemory
 from .packers import EndToEnd, Packer
 from .spans import Lane, Shelf, Span
 
@@ -24,7 +24,7 @@ class RangePool(Pool):
 
     straddles = True
 
-    def __init__(self, rules: Rules, card: Card) -> None:
+    def __init__(self, rules: Rules, card: DeviceMemory) -> None:
         super().__init__(rules, card)
         self._granule = rules.granule_bytes
         self._page = rules.page_bytes

@@ -54,16 +54,16 @@ def blamed_frame(frames: Sequence[Frame]) -> Frame | None:
     """The innermost frame of the user's code; failing that, of an installed library other than the framework."""
     in_library = None
     for frame in frames:
-        owner = _owner(frame["filename"])
-        if owner == USER:
+        whose = owner(frame["filename"])
+        if whose == USER:
             return frame
-        if owner == LIBRARY and in_library is None:
+        if whose == LIBRARY and in_library is None:
             in_library = frame
     return in_library
 
 
 def is_the_users(filename: str) -> bool:
-    return _owner(filename) == USER
+    return owner(filename) == USER
 
 
 def is_backward(where: str) -> bool:
@@ -88,7 +88,7 @@ def place(filename: str, line: int) -> str:
 
 
 @cache
-def _owner(filename: str) -> int:
+def owner(filename: str) -> int:
     path = filename.replace("\\", "/")
     if not _PYTHON.search(path):
         return NATIVE
@@ -102,7 +102,7 @@ def _without_a_line(frames: Sequence[Frame]) -> str:
         if step := _backward_step(frame["name"]):
             return step
     for frame in frames:
-        if _owner(frame["filename"]) == FRAMEWORK:
+        if owner(frame["filename"]) == FRAMEWORK:
             return place(frame["filename"], frame["line"])
     for frame in frames:  # a C++ program
         if frame["line"] and not _NATIVE_FRAMEWORK.search(frame["name"].partition("(")[0]):

@@ -7,6 +7,7 @@ so the first state is found by undoing it.
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -17,7 +18,7 @@ from ....model.replay import Replay
 from ....model.rules import Rules
 from ....model.sizes import MAX_BYTES
 from ....model.trace import Trace
-from .frames import user_line
+from .frames import Frame, user_line
 
 Entry = dict[str, Any]
 
@@ -34,7 +35,7 @@ class _Earlier:
     size: int
     stream: int
     held: int = 0  # where the final segments tell
-    where: str = ""
+    frames: Sequence[Frame] = ()
 
 
 class History:
@@ -58,6 +59,7 @@ class History:
         )
 
         self.trace, self.recorded = Trace(), Replay()
+        self.stacks: list[Sequence[Frame]] = []
         self.earlier = self.retried = 0
         self.layout: list[Segment] = []
         self.forced_trims: list[int] = []
@@ -67,6 +69,7 @@ class History:
 
     def read(self, rules: Rules) -> None:
         self._start(rules)
+        self.recorded.rules[""] = rules
         done = 0
         for index, (position, entry) in enumerate(self._between):
             self._read_events(self.events[done:position])
@@ -79,15 +82,15 @@ class History:
                 self._segments.unmap(entry["addr"], _size(entry))
             elif action == "oom":
                 self._refuse(entry, position)
-            elif hex(entry["addr"]) in self.trace.live:
-                self.trace.let_go[self.trace.live[hex(entry["addr"])]] = len(self.trace)
+            elif hex(entry["addr"]) in self.trace.unfreed:
+                self.trace.free_requested[self.trace.unfreed[hex(entry["addr"])]] = len(self.trace)
         self._read_events(self.events[done:])
 
         sizes = self.trace.sizes
         if sizes and not 0 <= min(sizes) <= max(sizes) <= MAX_BYTES:
             raise InputError("it holds a size that is not a count of bytes")
         rounded = {size: rules.rounded(size) for size in set(sizes)}
-        self.recorded.held.extend([rounded[size] for size in sizes])
+        self.recorded.block_bytes.extend([rounded[size] for size in sizes])
         self._find_private_pools()
         if not self.expandable:
             self._note_placements()
@@ -100,6 +103,7 @@ class History:
                 where = user_line(entry["frames"]) if "frames" in entry else ""
                 trace.allocate(hex(address), entry["size"], where, "", entry.get("stream", 0))
                 recorded.addresses.append(address)
+                self.stacks.append(entry.get("frames", ()))
             else:
                 trace.free(hex(address))
         recorded.used.extend([self._segments.total_bytes] * len(events))
@@ -112,7 +116,7 @@ class History:
             return
         where = user_line(entry["frames"]) if "frames" in entry else ""
         free = _size(entry, "device_free") if "device_free" in entry else None
-        self.trace.refuse(_size(entry), where, stream=entry.get("stream", 0), free_bytes=free)
+        self.trace.fail(_size(entry), where, stream=entry.get("stream", 0), free_bytes=free)
         self.room_bytes = None if free is None else self._segments.total_bytes + free
 
     def _note_trim(self, index: int) -> None:
@@ -139,7 +143,9 @@ class History:
             held = block.held or rules.rounded(block.size)
             home.residents.append(Resident(number, block.address - home.address, held))
             home.small = block.size <= rules.shared_max
-            self.trace.allocate(hex(block.address), block.size, block.where, stream=block.stream, pool=home.pool)
+            self.stacks.append(block.frames)
+            where = user_line(block.frames) if block.frames else ""
+            self.trace.allocate(hex(block.address), block.size, where, stream=block.stream, pool=home.pool)
             self.recorded.addresses.append(block.address)
             self.recorded.used.append(self._segments.total_bytes)
         self.earlier = len(self.trace)
@@ -225,8 +231,7 @@ def _from_final_block(block: Entry, address: int, stream: int) -> _Earlier:
     else:
         request = block
         size = _size(block, "requested_size" if "requested_size" in block else "size")
-    where = user_line(request["frames"]) if request.get("frames") else ""
-    return _Earlier(address, size, stream, _size(block), where)
+    return _Earlier(address, size, stream, _size(block), request.get("frames") or ())
 
 
 def _holds_its_residents(segment: Segment) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +17,7 @@ from ....model.rules import Rules
 from ....model.settings import OCTAVES, Settings
 from ....model.sizes import MiB, format_size
 from ....model.trace import Trace
+from .frames import Frame
 from .histories import History
 from .pickles import load_pickle
 
@@ -34,10 +35,12 @@ class Snapshot:
     forced_trims: list[int] = field(default_factory=list)  # events at which a full card made PyTorch release cache
     room_bytes: int | None = None  # the pool and the free memory together, at the last refusal
     notes: list[str] = field(default_factory=list)  # what it cannot show
+    stacks: list[Sequence[Frame]] = field(default_factory=list)  # the distinct ones, innermost frame first
+    stack_of: list[int] = field(default_factory=list)  # for each block, its place in `stacks`
 
     @property
     def has_history(self) -> bool:
-        return len(self.trace) > self.earlier or bool(self.trace.refused)
+        return len(self.trace) > self.earlier or bool(self.trace.failures)
 
     @property
     def earlier_bytes(self) -> int:
@@ -64,7 +67,7 @@ class Snapshot:
 
     def replayed(self, allocators: Mapping[str, Rules] | None = None) -> Replay:
         """The model under the conditions of the recording, to hold against `recorded`."""
-        as_run = replace(self.trace, refused=[], trims=sorted(self.trace.trims + self.forced_trims))
+        as_run = replace(self.trace, failures=[], trims=sorted(self.trace.trims + self.forced_trims))
         return replay(as_run, allocators or {}, "torch", settings=self.settings, layout=self.layout)
 
     def __repr__(self) -> str:
@@ -75,6 +78,21 @@ def _reuse(played: Replay, blocks: int) -> list[int]:
     """For each block, the first block that had its address: a placement that is free of the addresses themselves."""
     first: dict[int, int] = {}
     return [first.setdefault(address, block) for block, address in enumerate(played.addresses[:blocks])]
+
+
+def parse_snapshots(data: Any, source: str = "this") -> list[Snapshot]:
+    """One for each GPU that has anything."""
+    first = parse_snapshot(data, None, source)
+    if not first.notes or "covers" not in first.notes[0]:
+        return [first]
+    data = {"segments": data} if isinstance(data, list) else data
+    gpus = {segment.get("device", 0) for segment in data["segments"]}
+    gpus |= {gpu for gpu, entries in enumerate(data.get("device_traces") or []) if entries}
+    return [parse_snapshot(data, gpu, source) for gpu in sorted(gpus)]
+
+
+def read_snapshots(path: Path) -> list[Snapshot]:
+    return parse_snapshots(load_pickle(path), str(path))
 
 
 def read_snapshot(path: Path, gpu: int | None = None) -> Snapshot:
@@ -105,10 +123,10 @@ def _parse(data: Mapping[str, Any], gpu: int | None) -> Snapshot:
     found = [_one_gpu(data, n, entries.get(n, [])) for n in (sorted(gpus) if gpu is None else [gpu])]
     chosen = found[0]
     if len(found) > 1:
-        chosen = max(found, key=lambda snapshot: (bool(snapshot.trace.refused), snapshot.recorded.peak_bytes))
-        reason = "refused a request" if chosen.trace.refused else "has the highest peak"
+        chosen = max(found, key=lambda snapshot: (bool(snapshot.trace.failures), snapshot.recorded.peak_bytes))
+        reason = "refused a request" if chosen.trace.failures else "has the highest peak"
         chosen.notes.insert(0, f"The snapshot covers {len(found)} GPUs; this is cuda:{chosen.gpu}, which {reason}.")
-    if not chosen.trace and not chosen.trace.refused and not chosen.layout:
+    if not chosen.trace and not chosen.trace.failures and not chosen.layout:
         raise InputError("it holds no allocations")
     return chosen
 
@@ -130,6 +148,11 @@ def _one_gpu(data: Mapping[str, Any], gpu: int, entries: list[dict[str, Any]]) -
         history.forced_trims,
         history.room_bytes,
     )
+    numbers: dict[tuple[int, ...], int] = {}
+    for stack in history.stacks:
+        snapshot.stack_of.append(numbers.setdefault(tuple(map(id, stack)), len(numbers)))
+        if len(numbers) > len(snapshot.stacks):
+            snapshot.stacks.append(stack)
     snapshot.notes = _notes(snapshot, history)
     return snapshot
 

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from ....model.errors import InputError
-from ....model.names import dashed
+from ....model.schema import dashed
 from ....model.sizes import parse_size
 
 HEADER_LINES, LONGEST_HEADER = 100, 10_000

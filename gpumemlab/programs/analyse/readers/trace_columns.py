@@ -61,7 +61,7 @@ def _columns(text: str, header: Header) -> dict[str, list[str]]:
 
 def _numbered(trace: Trace, allocates: list[bool], names: list[str]) -> list[int] | None:
     """Each event's block. If an id is missing, taken or unknown, the trace is left as it was."""
-    live, blocks, next_block = trace.live, [], len(trace.ids)
+    live, blocks, next_block = trace.unfreed, [], len(trace.ids)
     for is_allocation, name in zip(allocates, names, strict=True):
         if not name or (name in live) == is_allocation:
             break

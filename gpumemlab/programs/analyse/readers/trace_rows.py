@@ -52,7 +52,7 @@ class RowReader:
             size = self._size(cells[self._size_at])
             if size or not NULL_POINTER.fullmatch(name):  # a request for no bytes gets the null pointer
                 trace.allocate(name, size, *self._labels(cells))
-        elif name in trace.live or not NULL_POINTER.fullmatch(name):
+        elif name in trace.unfreed or not NULL_POINTER.fullmatch(name):
             self._free(trace, name, cells[self._size_at])
 
     def _tidied(self, row: list[str]) -> list[str]:
@@ -84,13 +84,13 @@ class RowReader:
         text, free = cells[self._size_at].strip(), cells[self._at["free"]].strip()
         size = int(text) if re.fullmatch("[0-9]{1,20}", text) else self._size(text)  # any size_t can be refused
         where, allocator, stream, _ = self._labels(cells)
-        trace.refuse(size, where, allocator, stream, self._size(free) if free else None)
+        trace.fail(size, where, allocator, stream, self._size(free) if free else None)
 
     def _free(self, trace: Trace, name: str, size: str) -> None:
         if size.lstrip().startswith("-"):
             raise InputError(f"size {size!r:.40} is negative")
-        if name not in trace.live:  # a block may be freed while another GPU is current
-            trace = next((other for other in self.by_gpu.values() if name in other.live), trace)
+        if name not in trace.unfreed:  # a block may be freed while another GPU is current
+            trace = next((other for other in self.by_gpu.values() if name in other.unfreed), trace)
         trace.free(name)
 
     def may_be_cut(self, last_row: list[str]) -> bool:

@@ -16,6 +16,7 @@ from ....model.sizes import GiB, KiB
 from ....model.trace import Trace
 from ....results.files import csv_bytes, write_file
 from .pickles import is_pickle
+from .snapshots import read_snapshots
 from .trace_cells import ALLOC, FREE, OUR_COLUMNS, REFUSED, STEP, TRIM, find_header
 from .trace_columns import add_plain_rows
 from .trace_rows import RowReader
@@ -40,6 +41,17 @@ def is_trace(path: Path) -> bool:
     return find_header(io.StringIO(head, newline=None)) is not None
 
 
+def read_trace(path: str | Path, gpu: int | None = None) -> Trace:
+    """The allocations and frees in a PyTorch snapshot or a CSV file: those of `gpu`, or of the fullest GPU."""
+    path = Path(path).expanduser()
+    by_gpu = {each.gpu: each.trace for each in read_snapshots(path)} if is_pickle(path) else read_traces(path).by_gpu
+    if gpu is None:
+        return max(by_gpu.values(), key=lambda trace: trace.peak_with(trace.sizes))
+    if gpu not in by_gpu:
+        raise InputError(f"{path} has nothing on GPU {gpu}, only on {', '.join(map(str, by_gpu))}")
+    return by_gpu[gpu]
+
+
 def read_traces(path: Path) -> TraceFile:
     return parse_traces(read_text(path, MAX_CSV_BYTES), str(path))
 
@@ -58,7 +70,7 @@ def parse_traces(text: str, name: str) -> TraceFile:
         number = lines.getvalue().count("\n", 0, lines.tell() - 1) + 1
         hint = " (is the file cut off?)" if unfinished and not lines.read(1) else ""
         raise InputError(f"{name}, line {number}: {error}{hint}") from None
-    by_gpu = {gpu: trace for gpu, trace in reader.by_gpu.items() if trace or trace.refused}
+    by_gpu = {gpu: trace for gpu, trace in reader.by_gpu.items() if trace or trace.failures}
     if not by_gpu:
         raise InputError(f"{name} has no events after its header on line {header.line}")
     return TraceFile(by_gpu, may_be_cut)
@@ -118,7 +130,7 @@ def _between_events(trace: Trace) -> dict[int, list[dict[str, object]]]:
         rows[event].append({"op": STEP})
     for event in trace.trims:
         rows[event].append({"op": TRIM})
-    for refusal in trace.refused:
+    for refusal in trace.failures:
         rows[refusal.event].append({"op": REFUSED, "free": refusal.free_bytes, **asdict(refusal)})
     return rows
 

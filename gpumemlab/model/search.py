@@ -1,0 +1,30 @@
+"""The one search for where a test stops passing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .sizes import MAX_BYTES
+
+
+def largest(
+    passes: Callable[[int], bool], guess: int = 1, limit: int = MAX_BYTES, step: int = 1, precision: float = 0
+) -> int:
+    """The largest multiple of `step`, up to `limit`, that passes the test; 0 if none does.
+
+    The search moves away from `guess` in doubling strides and then bisects, so a right guess costs two tries.
+    It never tries 0, or any n twice. Even where the test is not monotonic, the result passed and the next one failed.
+    With a `precision`, such as 0.01, the first stride is that share of `guess`, and it stops that near a failure.
+    """
+    good, bad = 0, limit // step + 1
+    n = max(1, min(guess, limit) // step)
+    stride = max(1, int(precision * n))
+    while bad - good > max(1, precision * bad):
+        if passes(n * step):
+            good, n = n, n + stride
+        else:
+            bad, n = n, n - stride
+        stride *= 2
+        if not good < n < bad:
+            n = (good + bad) // 2
+    return good * step
