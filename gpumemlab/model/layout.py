@@ -53,7 +53,8 @@ class Ranges:
 
     def total_bytes(self) -> int:
         """The bytes that these cover, where they overlap or not. They must be in address order."""
-        return int(numpy.minimum(self.sizes, numpy.diff(self.ends, prepend=0)).sum())
+        advances = numpy.diff(numpy.maximum.accumulate(self.ends), prepend=0)
+        return int(numpy.minimum(self.sizes, advances).sum())
 
 
 @dataclass(frozen=True)
