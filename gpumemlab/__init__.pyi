@@ -21,11 +21,12 @@ from .model.errors import Skipped as Skipped
 from .model.sizes import parse_count as parse_count
 from .model.sizes import parse_size as parse_size
 from .programs.analyse.costing import cost as cost
-from .programs.errors.answer import explain as explain
+from .programs.analyse.readers.traces import read_trace as read_trace
+from .programs.explain import explain as explain
 from .programs.fit.fit import fit as fit
 from .programs.live.ledger import ledger as ledger
 from .programs.live.release import release as release
-from .programs.record.magic import load_ipython_extension as load_ipython_extension
+from .programs.magic import load_ipython_extension as load_ipython_extension
 from .programs.record.recording import record as record
 from .programs.record.tracing import trace as trace
 from .report.compare.comparison import compare as compare

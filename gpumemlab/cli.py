@@ -205,7 +205,7 @@ def plan(
 def sweep(
     file: Annotated[str, Argument(metavar="SWEEP.yml")],
     out: Results = "results",
-    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="default: a local cluster")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="default: this machine alone")] = None,
     rerun: Annotated[bool | None, Option("--rerun", help="also repeat the runs that are done")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="only list the runs")] = False,
     tls_ca: TlsCa = None,

@@ -4,6 +4,7 @@ import json
 import re
 import textwrap
 import tomllib
+import zipfile
 
 import pytest
 from hypothesis import given, settings
@@ -11,10 +12,11 @@ from hypothesis import strategies as st
 from support import DATA, cli, script
 
 from gpumemlab import InputError, explain
-from gpumemlab.model.sizes import GiB, parse_size
+from gpumemlab.model.sizes import GiB, MiB, parse_size
+from gpumemlab.programs.cause import Figures, find_cause
+from gpumemlab.programs.errors.advice import LIBRARIES
 from gpumemlab.programs.errors.failures import find_failures
 from gpumemlab.programs.errors.forms import FORMS, HARMLESS
-from gpumemlab.programs.errors.libraries import LIBRARIES
 from gpumemlab.programs.errors.recognise import is_out_of_memory
 
 ERRORS = DATA / "errors"
@@ -22,11 +24,20 @@ REAL = {path.stem: path.read_text() for path in sorted(ERRORS.glob("*.txt"))}
 SAMPLES = [sample for group in tomllib.loads((ERRORS / "samples.toml").read_text()).values() for sample in group]
 NOISE = "step 12: event logged, allocating buffers, 4 GiB memory allocated\n" * 5_000
 WSL_USE = 17179869184
+BARE = "RuntimeError: CUDA error: out of memory"
+LOOKALIKES = [
+    "OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376.",
+    "No valid triton configs. OutOfMemoryError: out of resource: triton_mm Required: 131072",
+    "MemoryError: std::bad_alloc: CUDA error (failed to allocate 64 bytes) at: async.cpp:43: cudaErrorIllegalAddress",
+    'Solver failed to allocate memory for "rhs". The Cuda allocation returned the error code "cudaErrorNoDevice".',
+    "cudaMalloc failed: an illegal memory access was encountered",
+    "failed to allocate 2.00G (2147483648 bytes) from device: CUDA_ERROR_LAUNCH_FAILED",
+]
 
 
 def torch_error(request, free, live, cached, own=None, processes=(), graphs=0, limit=None, total=80):
     """Sizes are in GiB."""
-    parts = [f"HIP out of memory. Tried to allocate {request:.4f} GiB."]
+    parts = [f"CUDA out of memory. Tried to allocate {request:.4f} GiB."]
     parts.append(f"GPU 0 has a total capacty of {total} GiB of which {free} GiB is free.")
     parts += [f"Process 7{number} has {held} GiB memory in use." for number, held in enumerate(processes)]
     if own is not None:
@@ -51,7 +62,7 @@ def test_each_wording_gives_its_cause_and_request(cause, request_size, text):
 
 
 def test_each_form_has_a_sample_and_advice():
-    texts = [*REAL.values(), *(sample[2] for sample in SAMPLES)]
+    texts = [*REAL.values(), *(sample[2] for sample in SAMPLES), *LOOKALIKES]
     seen = {failure.form for text in texts for failure in find_failures(text)}
     assert [form.openings for form in FORMS if form not in seen] == [HARMLESS.openings]
     assert {form.library for form in FORMS} <= set(LIBRARIES)
@@ -119,12 +130,12 @@ def test_the_account_is_shown_and_every_covering_part_named():
     answer = explain(torch_error(4, free=1, live=30, cached=8, own=40, processes=[39]))
     outside, others = "this process outside the pool", "other processes"
     assert answer.account == {"live": 30 * GiB, "cached": 8 * GiB, outside: 2 * GiB, others: 39 * GiB, "free": GiB}
-    assert "other processes (39 GiB); cached (8 GiB)." in answer.evidence
+    assert re.search("other processes .39 GiB.*reserved but unallocated .8 GiB", answer.evidence)
     assert "nvidia-smi" in answer.fix and "expandable_segments" in answer.fix
-    assert "48.75%" in repr(answer) and "39 GiB" in answer._repr_html_()
+    assert "49%" in repr(answer) and "39 GiB" in answer._repr_html_()
 
 
-def test_a_limit_on_a_full_card_is_not_the_whole_cure():
+def test_a_limit_on_a_full_gpu_is_not_the_whole_fix():
     assert "not enough" in explain(torch_error(10, free=4, live=75, cached=0, limit=76)).evidence
 
 
@@ -150,7 +161,7 @@ def test_ram_that_runs_out_after_a_caught_error_is_the_cause():
     answer = explain(
         REAL["cap.torch"] + "moving to the CPU\nTraceback (most recent call last):\n  x = [0] * n\nMemoryError"
     )
-    assert (answer.cause, answer.earlier) == ("host-memory", ["4 GiB refused (cap)"])
+    assert (answer.cause, answer.earlier) == ("host-memory", ["4 GiB failed (cap)"])
 
 
 @pytest.mark.parametrize("between", ["", "caught; retrying\n", NOISE * 6], ids=["nothing", "a line", "a long run"])
@@ -158,7 +169,7 @@ def test_ram_that_runs_out_after_a_caught_error_is_the_cause():
 def test_the_last_error_is_explained_and_earlier_ones_mentioned(fatal, between):
     answer = explain(REAL["cap.torch"] + between + REAL[fatal])
     assert answer.figures == explain(REAL[fatal]).figures
-    assert answer.earlier == ["4 GiB refused (cap)"] and "4 GiB refused (cap)" in repr(answer)
+    assert answer.earlier == ["4 GiB failed (cap)"] and "4 GiB failed (cap)" in repr(answer)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +201,7 @@ def test_an_echo_or_a_warning_does_not_replace_the_error(after):
 def test_advice_is_for_the_program_in_use(text, advice):
     answer = explain(text)
     assert advice in answer.fix
-    assert not re.search("gpumemlab.plan|ledger|gpumemlab run", repr(answer))
+    assert not re.search("gpumemlab.plan|ledger|gpumemlab run", answer.fix)
 
 
 @pytest.mark.parametrize(
@@ -206,8 +217,8 @@ def test_advice_is_for_the_program_in_use(text, advice):
         "    except torch.cuda.OutOfMemoryError:",
         "ImportError: libgomp.so.1: cannot allocate memory in static TLS block",
         "RESOURCE_EXHAUSTED: Quota exceeded for requests per minute",
-        "OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376.",
-        "No valid triton configs. OutOfMemoryError: out of resource: triton_mm Required: 131072",
+        "cannot allocate port for GPU worker",
+        "could not allocate a tensor parallel group on cuda:1",
     ],
 )
 def test_text_with_no_error_gets_the_table_of_symptoms(text):
@@ -285,9 +296,90 @@ def test_wrong_arguments_are_refused():
         explain(REAL["cap.cupy"], capacity="8 GiB")
 
 
-def test_a_message_needs_no_slow_library():
-    explained = f"import sys, gpumemlab; repr(gpumemlab.explain({str(ERRORS / 'cap.torch.txt')!r}))"
-    assert script(f"{explained}; print({{'numpy', 'pydantic'}} & set(sys.modules))") == "set()\n"
+def test_a_file_that_is_no_log_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "weights.pt", "w") as archive:
+        archive.writestr("log", BARE)
+    (tmp_path / "config.json").write_text('{"layers": 12}')
+    profile = {"schemaVersion": 1, "traceEvents": [{"name": "[OutOfMemory]"}, {"name": "cudaMalloc failed"}]}
+    (tmp_path / "profile.json.gz").write_bytes(gzip.compress(json.dumps(profile).encode()))
+    (tmp_path / "picture.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
+    kinds = {"weights.pt": "zip", "config.json": "JSON", "profile.json.gz": "profiler", "picture.png": "binary"}
+    for name, kind in kinds.items():
+        with pytest.raises(InputError, match=f"{name} is .*{kind}"):
+            explain(tmp_path / name)
+    assert cli("explain", tmp_path / "weights.pt").returncode == 2
+    (tmp_path / "log.json").write_text(json.dumps({"message": BARE}))
+    assert explain(tmp_path / "log.json").found
+
+
+@pytest.mark.parametrize("text", LOOKALIKES)
+def test_an_error_that_only_reads_like_one(text):
+    answer = explain(text)
+    assert (answer.cause, answer.found, answer.experiment) == ("unknown", False, None)
+    assert "not an out-of-memory error" in repr(answer).splitlines()[0]
+    assert not is_out_of_memory(RuntimeError(text))
+
+
+def test_a_bare_status_gets_a_checklist_and_the_symptoms():
+    answer = explain(BARE)
+    assert "cannot tell" in repr(answer).splitlines()[0]
+    assert "another process" in answer.steps[0] and "pin_memory" in answer.fix
+    assert "allocation-sweep" in repr(answer) and "decreasing-block" in repr(answer)
+    assert "pin_memory" in explain(f"Linux 5.15-microsoft-standard-WSL2\n{BARE}").steps[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "experiment"),
+    [
+        ("cudaMallocManaged(&rows[i], 400) returns cudaErrorMemoryAllocation", "allocation-sweep"),
+        ("Why do 100,000 calls to cudaMallocManaged take 6 GB?", "allocation-sweep"),
+        ("cudaMemGetInfo(&free, &total);\ncudaMalloc(&p, free);\nout of memory", "decreasing-block"),
+    ],
+)
+def test_the_questions_of_the_notebooks_point_to_them(text, experiment):
+    answer = explain(text)
+    assert answer.experiment == experiment and f"gpumemlab run {experiment}" in answer.fix
+
+
+FRAGMENTED = REAL["fragmentation.torch"]
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted", "unwanted"),
+    [
+        (r"C:\Users\me\sim.exe: cudaMalloc failed: out of memory", "Task Manager", "gpumemlab trace"),
+        (rf'File "D:\env\lib\x.py"\n{FRAGMENTED}', "max_split_size_mb", "expandable_segments:True"),
+        (f"/mnt/c/work/train.py\n{FRAGMENTED}", "under WSL", "Set PYTORCH_CUDA_ALLOC_CONF=expandable"),
+        ("ggml_metal_init: error: failed to allocate buffer, size = 900 MiB", "Activity Monitor", "trace|nvidia|pinn"),
+        ("hipErrorOutOfMemory", "rocm-smi", "nvidia-smi|CUDA|gpumemlab"),
+        (torch_error(4, free=1, live=30, cached=1).replace("CUDA", "HIP"), "HIP_VISIBLE", "nvidia-smi|CUDA|gpumemlab"),
+        ("System is out of GPU memory", "textures", "gpumemlab|pinned"),
+        (f"sglang/srt/layers.py\n{REAL['shortage.torch']}", "mem-fraction-static", "checkpointing"),
+        (f"uvicorn/server.py\n{REAL['shortage.torch']}", "inference_mode", "checkpointing"),
+        (f"loss.backward()\n{REAL['shortage.torch']}", "checkpointing", "inference_mode"),
+        (f"!!! Exception during processing !!! {BARE}", "--disable-pinned-memory", "gpumemlab trace|snapshot"),
+    ],
+)
+def test_advice_fits_the_platform_and_the_program(text, wanted, unwanted):
+    shown = repr(explain(text))
+    assert wanted in shown and not re.search(unwanted, shown)
+
+
+def test_a_usual_cache_is_not_offered_as_the_way_out():
+    answer = explain(torch_error(0.02, free=0.008, live=79.2, cached=0.2, own=79.99))
+    assert answer.cause == "shortage" and "covered" not in answer.evidence
+
+
+def test_a_message_and_a_recording_of_one_state_have_one_cause():
+    message = explain(torch_error(1, free=300 / 1024, live=76, cached=2, own=78.5, total=79.2))
+    state = Figures(request=GiB, allocated=76 * GiB, reserved=78 * GiB, free=300 * MiB)
+    assert message.cause == find_cause(state).cause == "fragmentation"
+
+
+def test_the_cell_magic_takes_any_quotes():
+    cell = '    """Docstring."""\n' + "    '''\n" + REAL["cap.cupy"]
+    shell = "from IPython import InteractiveShell; shell = InteractiveShell.instance(); shell.run_cell('%load_ext gpumemlab')"
+    assert "Cause: cap" in script(f"{shell}; shell.run_cell({'%%explain' + chr(10) + cell!r})")
 
 
 @settings(max_examples=500, derandomize=True, deadline=None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ..model.sizes import GiB
+from ..model.sizes import GiB, MiB
 from ..model.sizes import format_size as size
 
 IMPOSSIBLE_BYTES = 1 << 40
@@ -148,7 +148,7 @@ def _in_fixed_pool(request: int, allocated: int, limit: int) -> Verdict:
         return Verdict("unknown", f"{failed}. Nothing shows why the pool could not grow to that size.")
     if allocated + request < limit * LIMIT_SHARE:
         return Verdict("fragmentation", f"{failed}.")
-    set_by_hand = limit % (128 << 20) == 0 or limit % (100 << 20) == 0
+    set_by_hand = limit % (128 * MiB) == 0 or limit % (100 * MiB) == 0
     return Verdict("cap" if set_by_hand else "shortage", f"{failed}.")
 
 
@@ -181,6 +181,8 @@ def _by_parts(request: int, needed: int, free: int, figures: Figures) -> Verdict
     if not enough:
         if figures.allocated:
             evidence += f" The program had {size(figures.allocated)} allocated."
+        if parts.get(CACHED, 0) >= shortfall > 0:
+            evidence += " What was reserved beyond that is only the usual gaps of a pool."
         return Verdict("shortage", evidence)
 
     blamed = sorted(enough, key=enough.__getitem__, reverse=True)

@@ -18,7 +18,7 @@ LONGEST_LINE = 2000
 MOST_REPEATS = 200  # of one wording; the last ones are read
 
 _NEW_ERROR = re.compile(r"error:|traceback")
-_MEMORY_WORD = re.compile(r"memory|buffer|tensor|vram|gpu|cuda")
+_MEMORY_WORD = re.compile(r"memory|buffer|vram|workspace|scratch|malloc")
 _ASKED = r"(?:alloc(?:ate|ating|ation)?|request(?:ed|ing)?|need(?:s|ed)?|requir(?:es|ed)|size|wanted)"
 _NOT_ASKED = r"(?:free|total|avail\w*|used|in use|limit|capacity|allocated|reserved|left|remaining|have|has|only|with)"
 _SIZE = rf"(?<![\w.])({NUMBER} ?(?:{UNIT}|[kmg]|(?=-byte)))\b"
@@ -141,7 +141,7 @@ def _request_in(line: str) -> dict[str, int]:
 
 
 def _thrown_for(first: Failure, second: Failure, log: Log) -> bool:
-    """A library reports the GPU's refusal, and then throws a plain bad_alloc, which is no second failure in RAM."""
+    """A library reports the GPU's failure, and then throws a plain bad_alloc, which is no second failure in RAM."""
     later_line = log.line_number(second.start) > log.line_number(first.end - 1)
     return second.form is BARE_HOST and later_line and _follows(first, second, REACH, log)
 

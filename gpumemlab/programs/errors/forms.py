@@ -1,14 +1,15 @@
-"""How each library words a refused allocation. `wording.py` has the notation.
+"""How each library words a failed allocation. `wording.py` has the notation.
 
 A new form is an entry here and a sample in tests/data/errors/samples.toml.
 The figures that a wording can name:
 
-    request   the size refused                  total    the card's memory
-    live      in use in the pool                free     free on the card
-    cached    idle in the pool                  used     not free on the card
-    reserved  live and cached together          own      held by this process
-    graphs    idle in private pools, in `live`  process  held by a process, perhaps this one
-    limit     the most that the pool may hold   available   what was left of a budget
+    request    the size that failed                   total      the GPU's memory
+    allocated  in use in the pool                     free       free on the GPU
+    cached     reserved but unallocated               used       not free on the GPU
+    reserved   allocated and cached together          own        used by this process
+    graphs     idle in private pools, in `allocated`  process    used by a process, perhaps this one
+    limit      the most that the pool may reserve     available  what was left of a budget
+    program    all that a compiled program needs
 """
 
 from __future__ import annotations
@@ -22,9 +23,10 @@ class Form:
     openings: list[str]  # any one of them starts the message
     details: list[str] = field(default_factory=list)  # each may follow
     cause: str = ""  # where the wording alone proves it
-    why: str = ""
+    why: str = ""  # it may quote the figures of the opening, in braces
     fix: str = ""  # in place of the library's advice
     warning: bool = False  # the program carries on
+    out_of_memory: bool = True  # false for an error that only reads like one
     ends_line: bool = False  # with more on its line, the opening means something else
     implied: dict[str, int] = field(default_factory=dict)  # figures that go without saying
 
@@ -39,7 +41,6 @@ HARMLESS = Form(
     "",
     [
         "except <torch.|torch.cuda.|cupy.cuda.memory.|><OutOf|>MemoryError",
-        "OutOfMemoryError: out of resource",  # a Triton kernel's shared memory
         "out of memory in str(",
         "CUDA OOMs",  # a row of torch.cuda.memory_summary()
         "if you <are running|run> out of memory",
@@ -47,6 +48,47 @@ HARMLESS = Form(
         "cannot allocate memory in static TLS block",
     ],
 )
+
+OTHER_STATUS = (
+    "<cudaErrorNotSupported|cudaErrorIllegalAddress|cudaErrorLaunchFailure|cudaErrorInvalidValue|cudaErrorNoDevice"
+    "|cudaErrorInsufficientDriver|cudaErrorInitializationError|cudaErrorDevicesUnavailable|cudaErrorUnknown"
+    "|cudaErrorAssert|cudaErrorMisalignedAddress|cudaErrorECCUncorrectable|cudaErrorStreamCapture"
+    "|CUDA_ERROR_NOT_|CUDA_ERROR_ILLEGAL_|CUDA_ERROR_LAUNCH_|CUDA_ERROR_INVALID_|CUDA_ERROR_NO_DEVICE|CUDA_ERROR_UNKNOWN"
+    "|illegal memory access|unspecified launch failure|operation not supported|device-side assert|misaligned address"
+    "|driver version is insufficient|no CUDA-capable device|CUDA-capable device(s) is/are busy>"
+)
+
+NOT_OUT_OF_MEMORY = [
+    Form(
+        "",
+        [
+            "out of resource: shared memory, Required: {request}, Hardware limit: {limit}",
+            "OutOfMemoryError: out of resource",
+            "out of resource: shared memory",
+        ],
+        cause="unknown",
+        why="A Triton kernel needs more shared memory, the small store on each multiprocessor, than this GPU has. "
+        "That is not device memory.",
+        fix="Lower the kernel's block sizes or num_stages. If the kernel is a library's, update that library or choose "
+        "another backend. A smaller batch will not help.",
+        out_of_memory=False,
+    ),
+    Form(
+        "",
+        [
+            f"CUDA error (failed to allocate {{request}}) at: … {OTHER_STATUS}",
+            f"allocation returned the error code {OTHER_STATUS}",
+            f"to allocate {{request}} * {OTHER_STATUS}",
+            f"cudaMalloc * {OTHER_STATUS}",
+            f"cuMemAlloc * {OTHER_STATUS}",
+        ],
+        cause="unknown",
+        why="The allocation failed with a CUDA status that is not out of memory.",
+        fix="Look up that status. After an illegal address or a launch failure every CUDA call fails: find the faulty "
+        "kernel with compute-sanitizer. Otherwise check the driver, and that the GPU supports this kind of memory.",
+        out_of_memory=False,
+    ),
+]
 
 HOST = [
     host(
@@ -112,11 +154,32 @@ HOST = [
 PYTORCH = [
     Form("torch", ["Tried to allocate more than {request}"]),
     Form(
+        "torch-mps",
+        ["MPS backend out of memory"],
+        ["MPS allocated: {allocated}", "max allowed: {limit}", "Tried to allocate {request}"],
+        cause="cap",
+        why="PyTorch has reached the share of this Mac's RAM that it lets the GPU have.",
+    ),
+    Form(
+        "torch",
+        ["preemptively rejected because it would exceed"],
+        ["Requested size: {request}", "Currently allocated: {reserved}", "limit: {limit}"],
+        cause="cap",
+        why="PyTorch rejected the request at its per_process_memory_fraction.",
+    ),
+    Form(
+        "torch",
+        ["NVML_SUCCESS == * INTERNAL ASSERT FAILED at … CUDACachingAllocator"],
+        cause="unknown",
+        why="PyTorch asks NVML for the figures of an out-of-memory error, and here that failed too. "
+        "On a MIG slice or a Jetson this assertion usually means out of memory.",
+    ),
+    Form(
         "torch",
         ["Tried to allocate {request} (<GPU|NPU>"],
         [
             "; {total} total capacity",
-            "; {live} already allocated",
+            "; {allocated} already allocated",
             "; {free} free",
             "; {limit} allowed",
             "; {reserved} reserved in total",
@@ -135,7 +198,7 @@ PYTORCH = [
             "this process has {own} memory in use",
             "Process # has {process} memory in use",
             "<.|;> {limit} allowed",
-            "allocated memory {live} is allocated",
+            "allocated memory {allocated} is allocated",
             "with {graphs} allocated in private pools",
             "and {cached} is reserved by PyTorch",
         ],
@@ -152,7 +215,7 @@ PYTORCH = [
             "<OutOfMemoryError:|Exception Message:> Allocation on device",
         ],
         [
-            "Currently allocated : {live}",
+            "Currently allocated : {allocated}",
             "Requested : {request}",
             "Device limit : {total}",
             "Free (according to CUDA): {free}",
@@ -164,9 +227,15 @@ PYTORCH = [
 
 SERVERS = [
     Form(
+        "sglang",
+        ["Not enough memory. Please try to increase --mem-fraction-static"],
+        cause="cap",
+        why="Within SGLang's share of the GPU, the weights leave nothing for a KV cache.",
+    ),
+    Form(
         "vllm-start",
         ["Free memory on device * ({free_gib}/{total}) on startup is less than … (#, {request})"],
-        implied={"live": 0, "reserved": 0},
+        implied={"allocated": 0, "reserved": 0},
     ),
     Form(
         "vllm-cache",
@@ -178,13 +247,13 @@ SERVERS = [
         "vllm-cache",
         ["larger than the maximum number of tokens that can be stored in KV cache"],
         cause="shortage",
-        why="The KV cache has room for fewer tokens than max_model_len.",
+        why="The KV cache holds fewer tokens than max_model_len.",
     ),
     Form(
         "vllm-cache",
         ["No available memory for the cache blocks", "not enough GPU memory available to serve even a single token"],
         cause="shortage",
-        why="The weights and activations leave no room for a KV cache.",
+        why="The weights and activations leave nothing for a KV cache.",
     ),
     Form(
         "ggml",
@@ -241,26 +310,29 @@ OTHER_LIBRARIES = [
         "rmm",
         ["Exceeded memory limit (failed to allocate {request}", "Exceeded memory limit"],
         cause="cap",
-        why="RMM's limiting adaptor refused the request at its limit.",
-    ),
-    Form(
-        "rmm",
-        ["CUDA error (failed to allocate {request}) at: … cudaErrorIllegalAddress"],
-        cause="unknown",
-        why="Memory did not run out: a kernel had faulted, and every later CUDA call fails.",
-        fix="Find the faulty kernel with compute-sanitizer.",
+        why="RMM's limiting adaptor has reached its limit.",
     ),
     Form("rmm", ["Not enough room to grow, current/max/try size = {reserved}, {limit}, {request}"]),
     Form(
         "rmm",
         [
-            "Maximum <pool|allocation> size exceeded (failed to allocate {request}",
+            # The pool names its limit even when it was the driver that had no memory.
+            "Maximum pool size exceeded (failed to allocate {request}): … cudaErrorMemoryAllocation",
             "CUDA error (failed to allocate {request}",
-            "[Upstream {request}][FAILURE maximum pool size exceeded",
-            "Maximum <pool|allocation> size exceeded",
-            "bad_alloc: <out_of_memory|CUDA error at|RMM failure>",
         ],
     ),
+    Form(
+        "rmm",
+        [
+            "Maximum <pool|allocation> size exceeded (failed to allocate {request}",
+            "[Upstream {request}][FAILURE maximum pool size exceeded",
+            "Maximum <pool|allocation> size exceeded",
+        ],
+        ["current/max/try size = {reserved}, {limit},"],
+        cause="cap",
+        why="RMM's pool could not grow.",
+    ),
+    Form("rmm", ["bad_alloc: <out_of_memory|CUDA error at|RMM failure>"]),
     Form(
         "xla", ["ran out of memory trying to allocate {request} * The caller indicates that this is not"], warning=True
     ),
@@ -272,8 +344,14 @@ OTHER_LIBRARIES = [
     Form(
         "xla",
         ["<cuMem|cudaM>allocAsync failed to allocate {request}"],
-        # The limit is left out: this allocator prints one, but only the driver refuses it.
-        ["Free memory/Total memory: {free}/{total}", "Stats: Limit: # InUse: {live}"],
+        # The limit is left out: this allocator prints one, but only the driver enforces one.
+        ["Free memory/Total memory: {free}/{total}", "Stats: Limit: # InUse: {allocated}"],
+    ),
+    Form(
+        "xla",
+        ["<allocate request for|trying to allocate> {request} … BufferAssignment stats … total allocation: {program}"],
+        cause="shortage",
+        why="The compiled XLA program needs {program} in all, more than its pool could give it.",
     ),
     Form(
         "xla",
@@ -281,7 +359,7 @@ OTHER_LIBRARIES = [
             "ran out of memory trying to allocate {request}",
             "Out of memory while trying to allocate {request}",
             "Failed to allocate request for {request}",
-            "Stats: Limit: {limit} InUse: {live}",
+            "Stats: Limit: {limit} InUse: {allocated}",
             "OOM when allocating tensor",
         ],
     ),
@@ -296,7 +374,7 @@ OTHER_LIBRARIES = [
         "paddle",
         ["Cannot allocate {request} memory on GPU … memory usage is limited to {limit}"],
         cause="cap",
-        why="FLAGS_gpu_memory_limit_mb leaves no room for the request.",
+        why="FLAGS_gpu_memory_limit_mb does not allow the request.",
     ),
     Form(
         "paddle",
@@ -312,11 +390,12 @@ OTHER_LIBRARIES = [
         ["Out of GPU memory trying to allocate {request}"],
         [
             "Effective GPU memory usage: #% ({used}/{total})",
-            "Memory pool usage: {live} ({reserved} reserved)",
+            "Memory pool usage: {allocated} ({reserved} reserved)",
             "allocator usage: {reserved} (capped at {limit})",
             "hard = {limit}",
         ],
     ),
+    Form("blender", ["System is out of GPU <and shared host |>memory", "Out of memory in CUDA queue enqueue"]),
     Form("", ["bad_alloc * get_temporary_buffer failed"]),  # thrown by host code
     Form(
         "",
@@ -378,4 +457,4 @@ UNSURE = Form(
 GENERAL = STATUS, VAGUE, UNSURE
 
 # Where two match the same words, the first counts.
-FORMS = [HARMLESS, *HOST, *PYTORCH, *SERVERS, *OTHER_LIBRARIES, STATUS, BARE_HOST, VAGUE, UNSURE]
+FORMS = [HARMLESS, *NOT_OUT_OF_MEMORY, *HOST, *PYTORCH, *SERVERS, *OTHER_LIBRARIES, STATUS, BARE_HOST, VAGUE, UNSURE]
