@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from ..model.names import dashed, known_name
 
 if TYPE_CHECKING:
-    from .common.definition import Experiment
+    from .definition import Experiment
 
 _FIRST = ["allocation-sweep", "decreasing-block", "device-heap", "fragmentation", "launch-cost", "multi-gpu"]
-_MODULES = {dashed(path.stem) for path in Path(__file__).parent.glob("[a-z]*.py")}
+_MODULES = {dashed(path.stem) for path in Path(__file__).parent.glob("[a-z]*.py")} - {"definition", "overlay", "result"}
 NAMES = [*_FIRST, *sorted(_MODULES - set(_FIRST))]  # in the order of a report
 
 

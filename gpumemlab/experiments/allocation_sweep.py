@@ -20,10 +20,10 @@ from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import exact_size, format_size
 from ..plots.colours import BLUE, GREY, ORANGE, SERIES
 from ..plots.marks import HEIGHT, MARKERS, bars_height, byte_axis, finish, grouped_bars
-from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs, allocator_groups
 from .common.parameters import ALLOCATORS_HELP, Allocators, Amount, Amounts, Common, Names, Parameters
 from .common.pricing import price
-from .common.result import Result, run
+from .definition import Experiment, Measurement, Overlay, Plot, Row, Runs, allocator_groups
+from .result import Result, run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -20,11 +20,11 @@ from ..model.schema import Listed, PositiveSize
 from ..model.sizes import KiB, format_size
 from ..plots.marks import Series, bars_height, finish, grouped_bars, share_axis
 from ..plots.text import counted
-from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs
-from .common.overlay import share_bars, span
 from .common.parameters import Amounts, Common, Parameters
-from .common.result import Result, run
+from .definition import Experiment, Measurement, Overlay, Plot, Row, Runs
+from .overlay import share_bars, span
 from .plan.sizing import largest_n
+from .result import Result, run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

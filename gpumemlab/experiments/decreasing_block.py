@@ -21,9 +21,7 @@ from ..model.schema import Listed, PositiveSize
 from ..model.sizes import MiB, exact_size, format_size
 from ..plots.colours import BLUE, GREEN, ORANGE, PINK, SERIES
 from ..plots.marks import bars_height, byte_axis, finish, grouped_bars
-from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs
 from .common.loops import LOOPS, Filling
-from .common.overlay import size_bars, span
 from .common.parameters import (
     Amounts,
     Common,
@@ -36,7 +34,9 @@ from .common.parameters import (
     method_name,
     one_of,
 )
-from .common.result import Result, run
+from .definition import Experiment, Measurement, Overlay, Plot, Row, Runs
+from .overlay import size_bars, span
+from .result import Result, run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

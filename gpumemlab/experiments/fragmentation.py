@@ -24,8 +24,6 @@ from ..model.sizes import KiB, MiB, exact_size, format_size, round_up
 from ..model.trace import Trace
 from ..plots.colours import BLUE, INK, STRANDED
 from ..plots.marks import bars_height, byte_axis, finish
-from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs, allocator_groups
-from .common.overlay import share_bars, span
 from .common.parameters import (
     ALLOCATORS_HELP,
     Allocators,
@@ -42,7 +40,9 @@ from .common.parameters import (
     one_of,
 )
 from .common.patterns import PATTERNS, own_trace, pattern_trace
-from .common.result import Result, run
+from .definition import Experiment, Measurement, Overlay, Plot, Row, Runs, allocator_groups
+from .overlay import share_bars, span
+from .result import Result, run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -18,10 +18,10 @@ from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import KiB, MiB, exact_size, format_size
 from ..plots.colours import BLUE, GREEN, GREY, ORANGE, PINK
 from ..plots.marks import bars_height, byte_axis, finish, grouped_bars
-from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs
-from .common.overlay import size_bars, span
 from .common.parameters import Amount, Amounts, Common, Distinct, Parameters
-from .common.result import Result, run
+from .definition import Experiment, Measurement, Overlay, Plot, Row, Runs
+from .overlay import size_bars, span
+from .result import Result, run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

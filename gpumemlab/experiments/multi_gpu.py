@@ -15,10 +15,10 @@ from ..model.schema import PositiveSize
 from ..model.sizes import format_size
 from ..plots.colours import INK
 from ..plots.marks import finish
-from .common.definition import Experiment, Measurement, Overlay, Plot, Row, Runs
-from .common.overlay import size_bars
 from .common.parameters import Amount, Common, Parameters
-from .common.result import Result, run
+from .definition import Experiment, Measurement, Overlay, Plot, Row, Runs
+from .overlay import size_bars
+from .result import Result, run
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
