@@ -303,7 +303,7 @@ PLATFORMS = [
             "segments": f"Set {SPLIT_SIZE}. PyTorch has no expandable segments on Windows.",
             "trace": "",
         },
-        signs=r"\b[c-z]:(\\+|/)\w\w|\\site-packages\\|\.exe\b|\.dll\b|\bwindows\b|\bwddm\b",
+        signs=r"\b[c-z]:(\\+|/)\w\w|\\site-packages\\|\.exe\b|\.dll\b|\bwindows\b|\bwin ?(10|11|32|64)\b|\bwddm\b",
     ),
     Advice(
         {
@@ -325,7 +325,8 @@ PLATFORMS = [
             "check pinned": "",
             "record": "",
         },
-        signs=r"mps backend|kiogpucommandbuffer|ggml_metal|\[metal|metal::|mtlbuffer|\bmacos\b|/opt/homebrew",
+        signs=r"mps backend|\bmlx\b|kiogpucommandbuffer|ggml_metal|\[metal|metal::|\bmtl[a-z]*buffer"
+        r"|\bmacos\b|/opt/homebrew",
     ),
 ]
 

@@ -1,6 +1,6 @@
 """How each library words a failed allocation. `wording.py` has the notation.
 
-A new form is an entry here and a sample in tests/data/errors/samples.toml.
+A new form is an entry here, its advice in `advice.py`, and a sample in tests/data/errors/samples.toml.
 The figures that a wording can name:
 
     request    the size that failed                   total      the GPU's memory
@@ -163,7 +163,7 @@ PYTORCH = [
     Form(
         "torch",
         ["preemptively rejected because it would exceed"],
-        ["Requested size: {request}", "Currently allocated: {reserved}", "limit: {limit}"],
+        ["Requested size: {request}"],
         cause="cap",
         why="PyTorch rejected the request at its per_process_memory_fraction.",
     ),
@@ -349,7 +349,8 @@ OTHER_LIBRARIES = [
     ),
     Form(
         "xla",
-        ["<allocate request for|trying to allocate> {request} … BufferAssignment stats … total allocation: {program}"],
+        # Only in GiB: a program of a few MiB fails because something else has filled the pool.
+        ["<request for|trying to allocate> {request} … BufferAssignment stats … total allocation: {program_gib}GiB"],
         cause="shortage",
         why="The compiled XLA program needs {program} in all, more than its pool could give it.",
     ),
