@@ -10,8 +10,8 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from gpumemlab.model.pytorch import Settings
 from gpumemlab.model.replay import minimum_memory, replay
-from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import format_size
 from gpumemlab.programs.analyse.ranking import rank_settings
 from gpumemlab.programs.analyse.readers.snapshots import read_snapshot

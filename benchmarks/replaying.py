@@ -7,9 +7,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from gpumemlab.model.pytorch import with_pytorch
+from gpumemlab.model.pytorch import Settings, with_pytorch
 from gpumemlab.model.replay import minimum_memory, replay
-from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
 from gpumemlab.programs.analyse.ranking import rank_settings

@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpumemlab import InputError
-from gpumemlab.model.reading import read_bytes, read_text
+from gpumemlab.model.reading import read_bytes, read_text, read_yaml
 from gpumemlab.model.schema import as_list
 from gpumemlab.model.sizes import MiB, exact_size, format_size, parse_count, parse_size
-from gpumemlab.model.yaml_files import read_yaml
 from gpumemlab.results.files import table_csv
 
 SIZES = st.integers(0, 1 << 45) | st.sampled_from([MiB, MiB + 1, 1025, 1000 * MiB + 1, 3_686_400])
@@ -96,7 +95,7 @@ def test_yaml_keeps_numbers_whole(tmp_path, text, data):
         ("a: 1\na: 2", "given twice"),
         ("a: !!python/name:os.system x", "tags"),
         ("- " * 100_000, "nest"),
-        ("&a [*a]", "nest"),
+        ("&a [*a]", "recursive"),
     ],
     ids=lambda value: value[:20],
 )

@@ -12,9 +12,8 @@ from gpumemlab.model.errors import InputError, OutOfMemory
 from gpumemlab.model.packing import pack
 from gpumemlab.model.pool import UNLIMITED, DeviceMemory, build_pool
 from gpumemlab.model.profile import Profile
-from gpumemlab.model.pytorch import with_pytorch
+from gpumemlab.model.pytorch import Settings, with_pytorch
 from gpumemlab.model.replay import minimum_memory, replay, runs_in
-from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
 from gpumemlab.programs.analyse.readers.traces import read_traces
@@ -78,7 +77,7 @@ def test_packing_is_the_pool_without_its_addresses(allocator, settings, runs, ro
     packed = pack(allocators, allocator, regions, runs)
     assert (packed.fits, packed.costs[: len(costs)]) == (fits, costs)
     if fits:
-        assert packed.pool_bytes == pool.held_bytes
+        assert packed.pool_bytes == pool.reserved_bytes
 
 
 def test_only_a_measured_profile_is_called_exact():
@@ -121,11 +120,11 @@ def test_under_pressure_no_blocks_overlap_and_all_memory_comes_back(allocator, s
             pool.free(live.pop(block))
         extents = sorted((address, address + trace.sizes[number]) for number, address in live.items())
         assert all(end <= start for (_, end), (start, _) in pairwise(extents))
-        assert sum(end - start for start, end in extents) <= pool.held_bytes <= card.used <= 300 * MiB
+        assert sum(end - start for start, end in extents) <= pool.reserved_bytes <= card.used <= 300 * MiB
     for address in live.values():
         pool.free(address)
     pool.trim()
-    assert refusals and (card.used, pool.held_bytes, card.free) == (0, 0, [300 * MiB])
+    assert refusals and (card.used, pool.reserved_bytes, card.free) == (0, 0, [300 * MiB])
 
 
 def one_after_another(*sizes, **columns):

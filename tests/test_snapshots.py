@@ -9,8 +9,8 @@ import pytest
 from support import DATA, cli
 
 from gpumemlab.model.errors import InputError
+from gpumemlab.model.pytorch import Settings
 from gpumemlab.model.replay import minimum_memory, replay
-from gpumemlab.model.settings import Settings
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.programs.analyse.costing import cost
 from gpumemlab.programs.analyse.ranking import rank_settings
@@ -85,7 +85,7 @@ def test_a_history_that_starts_mid_run_starts_from_the_pool_as_it_was(name):
     del data["device_traces"][0][: len(data["device_traces"][0]) // 2]
     cut = parse_snapshot(data)
     events = len(cut.trace) - cut.earlier
-    assert cut.layout and "starts mid-run" in cut.notes[0]
+    assert cut.first_segments and cut.starts_mid_run
     assert cut.replayed().used[-events:] == cut.recorded.used[-events:] == job(name).recorded.used[-events:]
 
 
@@ -120,7 +120,7 @@ def test_streams_pools_trims_and_steps_are_read():
 def test_the_gpu_with_the_highest_peak_is_chosen_unless_another_refused():
     data = {"segments": [segment(GiB, 2 * MiB), segment(100 * GiB, 70 * GiB, device=1)], "device_traces": [[], []]}
     assert (parse_snapshot(data).gpu, parse_snapshot(data, gpu=0).recorded.peak_bytes) == (1, 2 * MiB)
-    assert "no history" in parse_snapshot(data).notes[-1]
+    assert not parse_snapshot(data).has_history
     data["device_traces"][0].append({"action": "oom", "size": GiB, "device_free": MiB})
     assert (parse_snapshot(data).gpu, parse_snapshot(data).room_bytes) == (0, 3 * MiB)
 

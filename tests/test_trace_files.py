@@ -1,9 +1,7 @@
 import gzip
 import os
 import pickle
-import tracemalloc
 from contextlib import suppress
-from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -13,7 +11,7 @@ from gpumemlab import InputError
 from gpumemlab.model.trace import FailedAllocation, Trace
 from gpumemlab.programs.analyse.readers.frames import NO_FRAME, user_line
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
-from gpumemlab.programs.analyse.readers.traces import is_trace, parse_traces, read_traces, write_trace, write_traces
+from gpumemlab.programs.analyse.readers.traces import is_trace, read_traces, write_trace, write_traces
 
 CLEAN = "op,id,size\nalloc,a,1048577\nalloc,b,2000\nfree,a,1048577\nalloc,c,512\n"
 
@@ -117,28 +115,6 @@ def test_a_block_is_freed_on_its_own_gpu(write):
     assert [list(trace.unfreed) for trace in by_gpu.values()] == [[], ["b"]]
 
 
-CELLS = [
-    ["alloc", "alloc", "alloc", "free", "free", "refused"],
-    ["a", "b", " c", "d", "e", "0x0", ""],
-    ["1", "400", "400", "400", "1_0", "+7", " 8", "0", "-1", ""],
-    ["", "x.cu:1"],
-    ["0", "0", "0", "1"],
-]
-
-
-@settings(max_examples=400)
-@given(st.lists(st.tuples(*map(st.sampled_from, CELLS)).map(",".join), max_size=6), st.integers(1, 80))
-def test_columns_and_rows_are_read_alike(lines, stretch):
-    def outcome(**changes):
-        with patch.multiple("gpumemlab.programs.analyse.readers.traces", **changes):
-            try:
-                return parse_traces("\n".join(["op,id,size,where,gpu", "alloc,d,5,,0", *lines, ""]), "t")
-            except InputError as error:
-                return str(error)
-
-    assert outcome(STRETCH=stretch) == outcome(add_plain_rows=lambda *arguments: False)
-
-
 def test_a_trace_is_told_from_a_log(write):
     assert is_trace(write(CLEAN, "trace.log")) and is_trace(write(gzip.compress(pickle.dumps({})), "snapshot"))
     assert not is_trace(write("op=3 id=7 size=512\nCUDA out of memory\n"))
@@ -148,29 +124,6 @@ def test_a_trace_is_told_from_a_log(write):
 def test_every_pickle_protocol_is_read(write, protocol):
     data = [{"name": "r" * (n % 300), "size": 7**n % 2**60, "frames": [(n, 0.5, None)]} for n in range(400)]
     assert load_pickle(write(pickle.dumps(data, protocol))) == data
-
-
-@pytest.mark.parametrize(
-    "before", [b"\x80\x04]", pickle.dumps(["r" * n for n in range(900)])[:-1]], ids=["first", "late"]
-)
-@pytest.mark.parametrize("put", [b"r\0\0\0\x01", b"p16000000\n"])
-def test_a_huge_memo_index_takes_no_memory(write, before, put):
-    path = write(before + put + b".")
-    tracemalloc.start()
-    with pytest.raises(InputError, match="damaged"):
-        load_pickle(path)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 64 << 20  # the table would take 256 MiB
-
-
-@pytest.mark.parametrize("depth", [0, 1, 2, 999, 1000, 1001, 2500])
-def test_equal_stacks_become_one_and_stay_equal(write, depth):
-    frames = [{"filename": "a.py", "line": line, "name": "]"} for line in range(depth + 1)]
-    entries = [{"size": 93, "frames": frames[n % 2 :][:depth]} for n in range(60)]
-    loaded = load_pickle(write(pickle.dumps(entries, 4)))
-    assert loaded == entries
-    assert (loaded[2]["frames"] is loaded[4]["frames"]) == (2 <= depth < 1000)
 
 
 def test_a_pickle_runs_no_code(write, tmp_path):

@@ -34,7 +34,7 @@ class Cancelled(Exception):
 
 
 class OutOfMemory(Explained, MemoryError):
-    """A refused allocation."""
+    """A failed allocation."""
 
     def __init__(self, requested_bytes: int) -> None:
         super().__init__(requested_bytes)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from .schema import Schema
-from .sizes import MAX_BYTES, round_up
+from .search import largest
+from .sizes import round_up
 
 
 class HeapRules(Schema):
@@ -59,9 +58,9 @@ class HeapRules(Schema):
         return [first + chunk * chunk_bytes + index * stride for chunk, index in places]
 
     def minimum_limit(self, blocks: int, block: int) -> int:
-        steps = range(MAX_BYTES // self.step_bytes)
-        least = bisect_left(steps, blocks, key=lambda step: self.capacity(step * self.step_bytes, block))
-        return self.limit(least * self.step_bytes)
+        """The smallest limit under which a heap holds this many blocks of one size."""
+        too_small = largest(lambda limit: self.capacity(limit, block) < blocks, step=self.step_bytes)
+        return self.limit(too_small + self.step_bytes)
 
     def _chunk(self, slot: int) -> int:
         return slot * self.slots_per_chunk + self.chunk_header_bytes

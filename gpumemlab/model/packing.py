@@ -1,12 +1,19 @@
-"""The cost of allocations that are never freed."""
+"""The cost of allocations that are never freed, a run of equal ones at a time.
+
+Without frees only the sizes of gaps matter, not their addresses, so a million equal blocks are one step.
+A property test holds this shortcut to the pools.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from .pool import UNLIMITED, DeviceMemory, build_pool
-from .rules import Rules
+from .memory import UNLIMITED, DeviceMemory
+from .rules import Rules, malloc_rules
+from .sizes import ceil_div, round_up
 
 OVERFLOW_BYTES = UNLIMITED << 64  # a last region, so that a plan that does not fit still has a cost
 
@@ -26,12 +33,83 @@ def pack(
     gaps: Iterable[int] = (),
 ) -> Packed:
     """Allocate (size, count) runs in order. `gaps` are the free blocks that the pool starts with, at no cost."""
-    card = DeviceMemory([*regions, OVERFLOW_BYTES])
-    packer = build_pool(allocators, name, card).packer(gaps)
+    memory, rules = DeviceMemory([*regions, OVERFLOW_BYTES]), allocators[name]
+    source: Callable[[int, int], object] = memory.take
+    if rules.draws_on_malloc:
+        source = _Packer(malloc_rules(allocators, name), source).take
+    elif rules.straddles:
+        source = lambda page, count: memory.map(page * count)  # noqa: E731
+    packer = _Packer(rules, source, gaps)
     costs = []
     for size, count in runs:
-        before = card.used
-        if size and count:
+        before = memory.used
+        if size:
             packer.take(size, count)
-        costs.append(card.used - before)
-    return Packed(costs, fits=card.free[-1] == OVERFLOW_BYTES, pool_bytes=packer.held_bytes)
+        costs.append(memory.used - before)
+    return Packed(costs, fits=memory.free[-1] == OVERFLOW_BYTES, pool_bytes=packer.reserved_bytes)
+
+
+class _Gaps:
+    """How many gaps there are of each size."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._counts: Counter[int] = Counter()
+
+    def add(self, size: int, count: int = 1) -> None:
+        if size not in self._counts:
+            insort(self._sizes, size)
+        self._counts[size] += count
+
+    def take(self, minimum: int, below: int) -> tuple[int, int]:
+        """Remove the smallest gaps of at least `minimum` bytes. Returns their size and number, which may be 0."""
+        index = bisect_left(self._sizes, minimum)
+        if index == len(self._sizes) or self._sizes[index] >= below:
+            return 0, 0
+        size = self._sizes.pop(index)
+        return size, self._counts.pop(size)
+
+
+class _Packer:
+    def __init__(self, rules: Rules, source: Callable[[int, int], object], gaps: Iterable[int] = ()) -> None:
+        """`source(size, count)` gives the pool more segments or pages."""
+        self.rules, self._source = rules, source
+        self.reserved_bytes = 0
+        self._small, self._large = _Gaps(), _Gaps()
+        self._range_ends: Counter[int] = Counter()  # by the range's page size
+        for gap in gaps:
+            self._gaps_for(gap).add(gap)
+
+    def take(self, size: int, count: int) -> None:
+        rules = self.rules
+        size = rules.rounded(size)
+        gaps = self._gaps_for(size)
+        unsplit, too_large = (0, UNLIMITED) if rules.straddles else rules.split_limits(size)
+        while count:
+            gap, available = gaps.take(size, too_large)
+            if not available and rules.straddles:
+                return self._extend_range(rules.page_for(size), size * count)
+            gap = gap or rules.segment(size)
+            each = min(count, gap // size, max(1, ceil_div(gap - unsplit, size)))  # blocks in one gap
+            filled = count // each
+            if not available:
+                self._reserve(gap, filled)
+            elif filled < available:
+                gaps.add(gap, available - filled)
+            else:
+                filled = available
+            if gap - each * size > unsplit:
+                gaps.add(gap - each * size, filled)
+            count -= filled * each
+
+    def _extend_range(self, page: int, size: int) -> None:
+        mapped = round_up(self._range_ends[page], page)
+        self._range_ends[page] += size
+        self._reserve(page, ceil_div(self._range_ends[page] - mapped, page))
+
+    def _reserve(self, size: int, count: int) -> None:
+        self._source(size, count)
+        self.reserved_bytes += size * count
+
+    def _gaps_for(self, size: int) -> _Gaps:
+        return self._small if size <= self.rules.shared_max else self._large

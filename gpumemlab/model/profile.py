@@ -109,15 +109,15 @@ class Profile(Schema):
         withheld = self.withheld_bytes
         if withheld is None:  # the GPU could not be filled to find out, so stay clear of the end
             withheld = 2 * self.allocators["malloc"].page_bytes if "malloc" in self.allocators else 0
-        room = max(0, (self.free_bytes if free_bytes is None else free_bytes) - withheld)
+        left = max(0, (self.free_bytes if free_bytes is None else free_bytes) - withheld)
         later: list[int] = []
         for region in reversed(self.region_bytes[1:]):
-            later.insert(0, min(region, room))
-            room -= later[0]
-        return [room, *later]
+            later.insert(0, min(region, left))
+            left -= later[0]
+        return [left, *later]
 
     def stack_cost(self, limit: int) -> int:
-        """Beyond the default limit's. Where the slack was not measured, this may be one page high."""
+        """What a stack limit costs beyond the default one. Where the slack was not measured, it may be a page high."""
         launch = self.launch_rules()
         growth = (round_up(limit, launch.stack_step_bytes) - launch.default_stack_bytes) * launch.stack_threads
         return round_up(growth - (launch.stack_slack_bytes or 0), self.rules("malloc").page_bytes)

@@ -1,17 +1,32 @@
-"""The one place where users' files are opened and decoded."""
+"""The one place where users' files are opened and decoded: as bytes, text, YAML or a table."""
 
 from __future__ import annotations
 
+import csv
+import gc
+import io
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import yaml
+from yaml.composer import Composer
 
 from .errors import InputError
-from .sizes import MiB, format_size
+from .sizes import MiB, format_size, split_list
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 CHUNK_BYTES = 16 * MiB
+MAX_YAML_BYTES, MAX_YAML_ITEMS = 32 * MiB, 1_000_000
+HEADER_LINES, LONGEST_HEADER = 100, 10_000
+SEPARATORS = ",;\t| "
+_COMMENT = re.compile(r"\n#.*")
 
 
 @contextmanager
@@ -27,15 +42,16 @@ def open_bytes(path: Path, limit: int) -> Iterator[BinaryIO]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def check_unpacked_size(path: Path, limit: int) -> None:
+    """Stop at a file that unpacks to more than `limit`, without holding any of it in memory."""
+    if path.is_file():  # a pipe can be read only once
+        for _ in _chunks(path, limit):
+            pass
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
-    """A file's content, refused as soon as it is over `limit`."""
-    chunks, size = [], 0
-    with open_bytes(path, limit) as file:
-        while chunk := file.read(min(CHUNK_BYTES, limit + 1)):
-            size += len(chunk)
-            _check_size(path, size, limit)
-            chunks.append(chunk)
-    return b"".join(chunks)
+    check_unpacked_size(path, limit)
+    return b"".join(_chunks(path, limit))
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -51,12 +67,158 @@ def decode(content: bytes) -> str:
     return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
+@contextmanager
+def paused_collector() -> Iterator[None]:
+    """Searching millions of new objects for cycles would take most of the time of reading them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _chunks(path: Path, limit: int) -> Iterator[bytes]:
+    size = 0
+    with open_bytes(path, limit) as file:
+        while chunk := file.read(CHUNK_BYTES):
+            size += len(chunk)
+            _check_size(path, size, limit)
+            yield chunk
+
+
 def _check_size(path: Path, size: int, limit: int) -> None:
     if size > limit:
         raise InputError(f"{path} is over the limit of {format_size(limit)}")
 
 
-def read_yaml(path: Path) -> Any:
-    from . import yaml_files
+# Tables
 
-    return yaml_files.read_yaml(path)
+
+def find_header(text: str, is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]] | None:
+    """The header's line number, separator and names in lower case. Titles and empty rows may stand above it."""
+    lines = io.StringIO(text[: HEADER_LINES * LONGEST_HEADER], newline=None)
+    for number, line in enumerate(islice(lines, HEADER_LINES), 1):
+        for separator in SEPARATORS:
+            cells = next(csv.reader([line[:LONGEST_HEADER]], delimiter=separator, skipinitialspace=True))
+            names = [cell.strip().lower() for cell in cells]
+            if is_header(names):
+                return number, separator, names
+    return None
+
+
+def read_table(text: str, source: str, line: int, separator: str, names: list[str]) -> DataFrame:
+    """The rows below the header that `find_header` found, as text, with their line numbers as the index.
+
+    Lines that start with # become empty rows.
+    """
+    import pandas
+
+    body = re.split("\r\n?|\n", text, maxsplit=line)[line:]
+    columns = [*names, ""]  # one more, for what a row holds beyond the header's columns
+    content = _COMMENT.sub("\n", "\n".join([separator.join("x" * len(columns)), *body]))
+    try:
+        table = pandas.read_csv(
+            io.BytesIO(content.encode(errors="replace")),
+            sep=separator,
+            usecols=range(len(columns)),
+            index_col=False,
+            dtype=object,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
+    except pandas.errors.ParserError:
+        raise InputError(f"{source} has a quotation mark that is never closed (is the file cut off?)") from None
+    table.index += line + 1
+    too_long = table.index[table.iloc[:, -1].to_numpy() != ""]
+    if len(too_long):
+        raise InputError(f"{source}, line {too_long[0]}: more values than columns: is there a separator in a number?")
+    return table.iloc[:, :-1].set_axis(names, axis="columns")
+
+
+# YAML
+
+# Inside [] and {}, YAML would read 4,096 as two things. So it never sees a comma that stands between two digits.
+_COMMA_IN_NUMBER, _HIDDEN_COMMA = re.compile(r",(?<=\d,)(?=\d)"), "\ue02c"
+_LIST_ITEM = re.compile(r"^ *- ", re.MULTILINE)
+_HINTS = {"\t": "indent with spaces, not tabs", "\xa0": "it has no-break spaces", "```": "remove the ``` lines"}
+
+
+class _Loader(Composer, yaml.CSafeLoader):
+    """Every value is text, so that `010` and `1:30` keep their meaning. The schemas read the numbers.
+
+    It has PyYAML's composer, as libyaml's own crashes the process on deep nesting.
+    """
+
+    yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+
+    def text(self, node: yaml.ScalarNode) -> str:
+        return str(self.construct_scalar(node)).replace(_HIDDEN_COMMA, ",")
+
+    def items(self, node: yaml.SequenceNode) -> list[Any]:
+        items = [item for item in self.construct_sequence(node) if item is not None]
+        unquoted = [item.value for item in node.value if isinstance(item, yaml.ScalarNode) and not item.style]
+        if not node.flow_style or _HIDDEN_COMMA not in "".join(unquoted):
+            return items
+        try:
+            return split_list(", ".join(map(str, items)))  # which decides whether 1,024 is one item or two
+        except InputError as error:
+            raise _error_at(node, error) from None
+
+    def keys_and_values(self, node: yaml.MappingNode) -> dict[str, Any]:
+        pairs, seen = list(node.value), set()
+        mapping = self.construct_mapping(node)  # which adds the pairs that `<<` brings in
+        for key, value in pairs:
+            if key.value in seen:
+                raise _error_at(key, f"{key.value!r} is given twice")
+            has_own_colon = value.start_mark.index > key.end_mark.index and ":" not in key.value
+            if value.value == "" and not has_own_colon:  # {count:3}, or the 1 MiB of {size: 1 KiB, 1 MiB}
+                raise _error_at(key, f"{key.value!r} has no value: write key: value, with a space, and a list in [ ]")
+            seen.add(key.value)
+        return {str(key): value for key, value in mapping.items() if value is not None}
+
+    def tagged(self, node: yaml.Node) -> None:
+        raise _error_at(node, "tags (!name) are not read")
+
+    yaml_constructors = {
+        "tag:yaml.org,2002:null": lambda self, node: None,
+        "tag:yaml.org,2002:str": text,
+        "tag:yaml.org,2002:seq": items,
+        "tag:yaml.org,2002:map": keys_and_values,
+        None: tagged,
+    }
+
+
+def _error_at(node: yaml.Node, problem: object) -> InputError:
+    return InputError(f"line {node.start_mark.line + 1}: {problem}")
+
+
+def read_yaml(path: Path) -> Any:
+    """The file's one document, as text, lists and mappings. Keys without a value are left out."""
+    text = read_text(path, MAX_YAML_BYTES)
+    if max(len(_LIST_ITEM.findall(text)), text.count("{")) > MAX_YAML_ITEMS:  # parsing these would take a minute
+        raise InputError(f"{path} is over the limit of {MAX_YAML_ITEMS:,} listed items")
+    try:
+        with paused_collector():
+            loaded = list(yaml.load_all(_COMMA_IN_NUMBER.sub(_HIDDEN_COMMA, text), _Loader))
+    except yaml.YAMLError as error:
+        detail = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
+        hints = "".join(f" ({hint})" for mark, hint in _HINTS.items() if mark in text)
+        raise InputError(f"{path} is not valid YAML{hints}: {detail}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply") from None
+    except InputError as error:
+        raise InputError(f"{path}, {error}") from None
+    documents = [document for document in loaded if document is not None]
+    if len(documents) != 1:
+        raise InputError(f"{path} holds {len(documents)} documents, not one" if documents else f"{path} is empty")
+    return documents[0]

@@ -3,33 +3,35 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import islice
+from operator import itemgetter
 
 from .errors import InputError, OutOfMemory
-from .pool import UNLIMITED, DeviceMemory, Pool, build_pool
-from .pool.segments import Segment
-from .pool.spans import Lane, Span
-from .pytorch import with_pytorch
+from .memory import UNLIMITED, DeviceMemory, Span
+from .pool import CachingPool, FreeLists, Pool, build_pool
+from .pytorch import Settings, with_pytorch
 from .rules import Rules
-from .settings import Settings
 from .trace import FailedAllocation, Trace, integers
 
 HOST_ALLOCATOR = "pinned"
 FIRST_STRIDE = 0.02
-PRECISION = 0.002  # of the least memory
+PRECISION = 0.002  # of the minimum memory
 
 
 @dataclass(repr=False)
 class Replay:
     used: array[int] = field(default_factory=integers)  # for each event: the drop in free memory
     addresses: array[int] = field(default_factory=integers)  # for each block
-    block_bytes: array[int] = field(default_factory=integers)  # for each block: the bytes that no other block can have
+    block_bytes: array[int] = field(default_factory=integers)  # for each block: what no other block can have
     segments: array[int] = field(default_factory=integers)  # (event, address, size or 0 on release) triples
     failure: FailedAllocation | None = None  # the first request that did not fit
-    rules: dict[str, Rules] = field(default_factory=dict)  # of the GPU's allocators, as the trace names them
+    rules: dict[str, Rules] = field(default_factory=dict)  # of the GPU's allocators, by their names in the trace
     malloc: Rules | None = None  # where a pool draws on it
-    peak_between_events: int = 0  # with a request that was refused in the recording
+    peak_between_events: int = 0  # with a request that failed in the recording
 
     @property
     def peak_bytes(self) -> int:
@@ -39,218 +41,218 @@ class Replay:
         self.segments.extend((len(self.used), address, size))
 
 
+@dataclass
+class FirstSegment:
+    """A segment that a pool had before a trace began. Its blocks are the trace's first ones, in address order."""
+
+    address: int
+    size: int
+    small: bool  # it serves the requests that share pages
+    stream: int = 0
+    pool: int = 0
+    blocks: list[tuple[int, int]] = field(default_factory=list)  # the address and size of each
+
+
 def replay(
     trace: Trace,
     allocators: Mapping[str, Rules],
     name: str,
     regions: list[int] | None = None,
     settings: Settings | None = None,
-    layout: Sequence[Segment] | None = None,
+    first_segments: Sequence[FirstSegment] = (),
 ) -> Replay:
-    """`name` is the allocator of the blocks that name none, and `layout` what it holds before the first event.
+    """`name` is the allocator of the blocks that name none.
 
-    After a refusal the card grows by what is missing, so the peak says about how much the trace would need.
+    After a failed allocation the GPU grows by what is missing, so the peak says about how much the trace needs.
     """
-    player = _Player(_Script(trace, allocators, name, settings), regions or [UNLIMITED], stretches=True)
-    player.restore(layout or ())
+    player = _Player(trace, allocators, name, settings, regions or [UNLIMITED], stretches=True)
+    if first_segments:
+        player.restore(first_segments)
     player.play()
-    script, played = player.script, player.played
-    for key in {key for key, _, _ in script.lanes if not script.on_host(key)}:
-        played.rules[key] = script.allocators[key or name]
-        if played.rules[key].draws_on_malloc:
-            played.malloc = script.allocators["malloc"]
-    return played
+    return player.played
 
 
 def runs_in(
     capacity: int, trace: Trace, allocators: Mapping[str, Rules], name: str, settings: Settings | None = None
 ) -> bool:
-    return _Player(_Script(trace, allocators, name, settings), [capacity]).play()
+    return _Player(trace, allocators, name, settings, [capacity]).play()
 
 
 def minimum_memory(trace: Trace, allocators: Mapping[str, Rules], name: str, settings: Settings | None = None) -> int:
-    """The size of a card on which the trace runs, within 0.2% of one on which it does not.
+    """An amount of memory in which the trace runs, within 0.2% of one in which it does not.
 
-    A cache takes what it can get, and gives it back when the card is full. So its peak on an empty card can be
-    many times this, and only replays on smaller cards tell.
+    A cache takes what it can get, and gives it back when the GPU is full. So its peak on an empty GPU can be
+    many times this, and only replays on smaller GPUs tell.
     """
-    script = _Script(trace, allocators, name, settings)
-    roomy = _Player(script, [UNLIMITED])
-    roomy.play()
-    runs = roomy.played.peak_bytes
-    if not any(pool.caches for pool in roomy.pools.values()):
+    unlimited = replay(trace, allocators, name, settings=settings)
+    runs = unlimited.peak_bytes
+    if not any(rules.caches for rules in unlimited.rules.values()):
         return runs
-    fails = script.lower_bound() - 1
+    # A full GPU can take back a block that only waits for its stream, so those may cost nothing.
+    sizes = [size * (owner in unlimited.rules) for size, owner in zip(trace.sizes, trace.allocators, strict=True)]
+    for block in trace.free_requested:
+        sizes[block] = 0
+    fails = trace.peak_with(sizes) - 1
     stride = max(1, int(fails * FIRST_STRIDE))  # the answer is usually far nearer to `fails` than to `runs`
+    # This is not `search.largest`, as each replay also settles every capacity that would have treated it alike.
     while runs - fails > max(1, runs * PRECISION):
-        player = _Player(script, [min(fails + stride, (runs + fails) // 2)])
-        # Each replay stands for every size of card that would have given the same answers to its requests.
+        player = _Player(trace, allocators, name, settings, [min(fails + stride, (runs + fails) // 2)])
         if player.play():
             runs = player.played.peak_bytes
         else:
-            fails = player.card.least_refused - 1
+            fails = player.memory.smallest_failed - 1
             stride *= 3
     return runs
 
 
-@dataclass(frozen=True)
-class _Trim:
-    event: int
+class _Player:
+    """One replay. Unless its GPU stretches, it stops at the first failed allocation."""
 
-
-@dataclass(frozen=True)
-class _LetGo:
-    event: int
-    block: int
-
-
-class _Script:
-    """What every replay of one trace with one set of rules has in common."""
-
-    def __init__(self, trace: Trace, allocators: Mapping[str, Rules], name: str, settings: Settings | None) -> None:
+    def __init__(
+        self,
+        trace: Trace,
+        allocators: Mapping[str, Rules],
+        name: str,
+        settings: Settings | None,
+        regions: list[int],
+        stretches: bool = False,
+    ) -> None:
         if sum(trace.sizes) >= UNLIMITED // 4:
             raise InputError("the sizes in the trace add up to over the limit of 512 PiB")
-        self.trace = trace
+        self.trace, self.name, self.stretches = trace, name, stretches
         self.allocators = with_pytorch(allocators, settings) if settings else allocators
-        self.name = name
-        let_go = [_LetGo(event, block) for block, event in trace.free_requested.items()]
-        between: list[_LetGo | _Trim | FailedAllocation] = [*let_go, *map(_Trim, trace.trims), *trace.failures]
-        self.between_events = sorted(between, key=lambda happening: happening.event)
-
-        self.lanes: dict[tuple[str, int, int], int] = {}  # numbered, by allocator, stream and private pool
-        if any(trace.allocators) or any(trace.streams) or any(trace.pools):
-            keys = zip(trace.allocators, trace.streams, trace.pools, strict=True)
-            self.lane_of_block = [self.lanes.setdefault(key, len(self.lanes)) for key in keys]
-        else:
-            self.lanes["", 0, 0] = 0
-            self.lane_of_block = [0] * len(trace.sizes)
-
-    def on_host(self, allocator: str) -> bool:
-        """Pinned blocks take nothing from the GPU, unless they are all that is asked about."""
-        return allocator == HOST_ALLOCATOR and self.name != HOST_ALLOCATOR
-
-    def lower_bound(self) -> int:
-        """The most that is requested at once on the GPU, by blocks that a full card cannot take back early."""
-        trace = self.trace
-        blocks = zip(trace.sizes, trace.allocators, strict=True)
-        sizes = [0 if allocator and self.on_host(allocator) else size for size, allocator in blocks]
-        for block in trace.free_requested:
-            sizes[block] = 0
-        return trace.peak_with(sizes)
-
-
-class _Player:
-    def __init__(self, script: _Script, regions: list[int], stretches: bool = False) -> None:
-        self.script = script
-        self.stretches = stretches
-        self.card = DeviceMemory(regions, script.trace.placed)
+        self.memory = DeviceMemory(regions, trace.placed)
         self.played = Replay()
-        self.pools: dict[str, Pool] = {}
-        self._lanes = [self._pool(name).lane(stream, pool) for name, stream, pool in script.lanes]
+        self._pools: dict[str, Pool] = {}
+        self._sources = map(cache(self._source), trace.allocators, trace.streams, trace.pools)  # of each block in turn
         self._blocks: list[Span | None] = []  # by number; None once freed, and for a request of no bytes
-        self._let_go: list[int] = []
+        self._owners: list[Pool] = []
+        self._waiting = deque(sorted((event, block) for block, event in trace.free_requested.items()))
 
-    def restore(self, layout: Sequence[Segment]) -> None:
-        """The blocks in `layout` are the trace's first."""
-        if not layout:
-            return
-        self.card.stretch(sum(segment.size for segment in layout))
-        for _, block in sorted(self._pool("").restore(layout).items()):
-            self._blocks.append(block)
-            self.played.addresses.append(block.start)
-            self.played.block_bytes.append(block.size)
-            self.played.used.append(self.card.used)
+    def restore(self, segments: Sequence[FirstSegment]) -> None:
+        pool = self._pool("")
+        assert isinstance(pool, CachingPool), "only a cache has segments before it is used"
+        self.memory.stretch(sum(segment.size for segment in segments))
+        for segment in segments:
+            lists = pool.free_lists(segment.stream, segment.pool)
+            free_list = lists.small if segment.small else lists.large
+            gap: Span | None = pool.restore(segment.address, segment.size, free_list)
+            for address, size in segment.blocks:
+                assert gap, "the blocks lie inside their segment"
+                free_list.remove(gap)
+                block = gap.cut_out(address, size, leftover=free_list.add)
+                gap = block.after
+                self._blocks.append(block)
+                self._owners.append(pool)
+                self.played.addresses.append(address)
+                self.played.block_bytes.append(size)
+        self.played.used.extend([self.memory.used] * len(self._blocks))
+        self._sources = islice(self._sources, len(self._blocks), None)
 
     def play(self) -> bool:
-        """Whether it reached the end: unless the card stretches, it stops at the first refusal."""
+        """Says whether it reached the end."""
+        trace = self.trace
+        between_events: list[tuple[int, Callable[[], None]]] = [
+            *((event, partial(self._delete, private_pool)) for private_pool, event in trace.deleted_pools.items()),
+            *((event, self._trim) for event in trace.trims),
+            *((failure.event, partial(self._try_again, failure)) for failure in trace.failures),
+        ]
         try:
-            for happening in self.script.between_events:
-                self._play_until(happening.event)
-                if isinstance(happening, FailedAllocation):
-                    self._try_again(happening)
-                elif isinstance(happening, _LetGo):
-                    self._let_go.append(happening.block)
-                else:
-                    for pool in self.pools.values():
-                        pool.trim()
-            self._play_until(len(self.script.trace))
+            for event, happen in sorted(between_events, key=itemgetter(0)):
+                self._play_until(event)
+                happen()
+            self._play_until(len(trace))
         except OutOfMemory:
             return False
         return True
 
     def _play_until(self, end: int) -> None:
-        trace, lane_of_block = self.script.trace, self.script.lane_of_block
-        sizes, lanes, blocks, card = trace.sizes, self._lanes, self._blocks, self.card
-        used, addresses, held = self.played.used, self.played.addresses, self.played.block_bytes
-        allocated = len(blocks)
+        trace, memory, sources, blocks, owners = self.trace, self.memory, self._sources, self._blocks, self._owners
+        sizes, used, addresses, block_bytes = (
+            trace.sizes,
+            self.played.used,
+            self.played.addresses,
+            self.played.block_bytes,
+        )
         for number in trace.blocks[len(used) : end]:
-            if number < allocated:  # its second mention, so a free
-                block = blocks[number]
-                if block is not None:
+            if number < len(blocks):  # its second mention, so a free
+                if block := blocks[number]:
                     blocks[number] = None
-                    block.shelf.pool.give(block)
+                    owners[number].give(block)
             else:
-                allocated += 1
+                pool, lists = next(sources)
                 size = sizes[number]
-                lane = lanes[lane_of_block[number]]
                 try:
-                    block = lane.pool.take(size, lane) if size else None
-                except OutOfMemory as error:
-                    block = self._overrun(error, trace.request(number, len(used)), lane)
+                    block = pool.take(size, lists) if size else None
+                except OutOfMemory:
+                    block = self._take_under_pressure(trace.request(number, len(used)), pool, lists)
                 blocks.append(block)
-                addresses.append(0 if block is None else block.start)
-                held.append(0 if block is None else block.size)
-            used.append(card.used)
+                owners.append(pool)
+                addresses.append(block.start if block else 0)
+                block_bytes.append(block.size if block else 0)
+            used.append(memory.used)
+
+    def _trim(self) -> None:
+        for pool in self._pools.values():
+            pool.trim()
+
+    def _delete(self, private_pool: int) -> None:
+        """From here on, its segments can go back like any others."""
+        for pool in self._pools.values():
+            for (_, number), lists in pool.lists.items():
+                if number == private_pool:
+                    lists.small.private = lists.large.private = False
 
     def _try_again(self, request: FailedAllocation) -> None:
-        """A request that failed in the recording still needs its room; for how long, nobody knows."""
-        if not request.size:
-            return
-        lane = self._pool(request.allocator).lane(request.stream)
-        try:
-            block = lane.pool.take(request.size, lane)
-        except OutOfMemory as error:
-            block = self._overrun(error, request, lane)
-        self.played.peak_between_events = max(self.played.peak_between_events, self.card.used)
-        lane.pool.give(block)
+        """A request that failed in the recording still needs its memory; for how long, nobody knows."""
+        if request.size:
+            pool, lists = self._source(request.allocator, request.stream, 0)
+            block = self._take_under_pressure(request, pool, lists)
+            self.played.peak_between_events = max(self.played.peak_between_events, self.memory.used)
+            pool.give(block)
 
-    def _overrun(self, error: OutOfMemory, request: FailedAllocation, lane: Lane) -> Span:
-        """What happens when a pool has found no room."""
-        if self._wait_for_streams():
+    def _take_under_pressure(self, request: FailedAllocation, pool: Pool, lists: FreeLists) -> Span:
+        """Short of memory, a pool waits for the blocks that other streams still use. Then the GPU must stretch."""
+        while True:
             try:
-                return lane.pool.take(request.size, lane)
-            except OutOfMemory as again:
-                error = again
-        if not self.stretches:
-            raise error
-        self.played.failure = self.played.failure or request
-        self.card.stretch(error.requested_bytes)
-        return lane.pool.take(request.size, lane)
+                return pool.take(request.size, lists)
+            except OutOfMemory as error:
+                if self._wait_for_streams():
+                    continue
+                if not self.stretches:
+                    raise
+                self.played.failure = self.played.failure or request
+                self.memory.stretch(error.requested_bytes)
 
     def _wait_for_streams(self) -> bool:
-        """Free the blocks that were let go; says whether there were any."""
+        """Says whether that freed anything."""
         freed = False
-        for number in self._let_go:
-            block = self._blocks[number]
-            if block is not None:
+        while self._waiting and self._waiting[0][0] <= len(self.played.used):
+            _, number = self._waiting.popleft()
+            if block := self._blocks[number]:
                 self._blocks[number] = None
-                block.shelf.pool.give(block)
+                self._owners[number].give(block)
                 freed = True
-        self._let_go.clear()
         return freed
 
-    def _pool(self, name: str) -> Pool:
-        name = name or self.script.name
-        if name in self.pools:
-            return self.pools[name]
-        if name not in self.script.allocators:
+    def _source(self, allocator: str, stream: int, private_pool: int) -> tuple[Pool, FreeLists]:
+        pool = self._pool(allocator)
+        return pool, pool.free_lists(stream, private_pool)
+
+    def _pool(self, name_in_trace: str) -> Pool:
+        name = name_in_trace or self.name
+        if name not in self.allocators:
             raise InputError(f"the trace has blocks from {name!r:.60}, for which the profile has no figures")
-        if self.script.on_host(name):
-            pool = build_pool(self.script.allocators, name, DeviceMemory([UNLIMITED]))
-        else:
-            pool = build_pool(self.script.allocators, name, self.card)
+        # Pinned blocks take nothing from the GPU, unless they are all that is asked about.
+        on_host = name == HOST_ALLOCATOR != self.name
+        if name not in self._pools:
+            self._pools[name] = build_pool(self.allocators, name, DeviceMemory([UNLIMITED]) if on_host else self.memory)
+        pool = self._pools[name]
+        if not on_host:
             pool.segments.watcher = self.played.log_segment
-        self.pools[name] = pool
+            self.played.rules[name_in_trace] = pool.rules
+        if pool.rules.draws_on_malloc:
+            self.played.malloc = self.allocators["malloc"]
         return pool
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
-from .errors import InputError, unknown
-from .pool import KINDS
+from .errors import InputError, Skipped
+from .memory import UNLIMITED
 from .schema import Schema
 from .sizes import MiB, round_up
 
 
 class Check(Schema):
-    """How far the rules were from the device on a random trace."""
+    """How far the replay was from the GPU on a random trace."""
 
     events: int
     max_error_bytes: int
@@ -21,28 +22,26 @@ class Check(Schema):
 
 
 class Rules(Schema):
-    """One allocator. A rule left out follows from `page_bytes`."""
+    """One allocator. A rule that is left out follows from `page_bytes`."""
 
-    granule_bytes: PositiveInt
+    granule_bytes: PositiveInt  # the granularity: every request is rounded up to a multiple of it
     page_bytes: PositiveInt
-    kind: str = Field(default="pages", description="the class that follows these rules: a key of `pool.KINDS`")
+    kind: Literal["pages", "range", "cache", "expandable"] = "pages"  # each is a class in pool.py
     shared_max_bytes: NonNegativeInt | None = None
     large_granule_bytes: PositiveInt | None = None
     medium_max_bytes: NonNegativeInt = 0
     medium_page_bytes: NonNegativeInt = 0
-    ties: Literal["oldest", "address", "segment age"] = Field(default="oldest", description="among equal gaps")
+    ties: Literal["oldest", "address", "segment age"] = "oldest"  # which of several equal gaps is taken
     check: Check | None = None
 
     # Only PyTorch's settings change these.
     max_split_bytes: PositiveInt | None = None
     oversize_slack_bytes: PositiveInt = 20 * MiB
-    allowance_percent: NonNegativeInt = Field(default=0, description="on a range's pages, for those kept after frees")
-    divisions: tuple[NonNegativeInt, ...] = Field(default=(), description="for each octave from 1 MiB")
+    allowance_percent: NonNegativeInt = 0  # added to a range's pages, for those that the driver keeps after frees
+    divisions: tuple[NonNegativeInt, ...] = Field(default=(), description="for each power of two from 1 MiB")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.kind not in KINDS:
-            raise unknown("kind", self.kind, KINDS)
         if max(self.granule_bytes, self.shared_max) > self.page_bytes:
             raise InputError("granule_bytes and shared_max_bytes cannot exceed page_bytes")
         if self.medium_max_bytes > self.medium_page_bytes:
@@ -52,16 +51,16 @@ class Rules(Schema):
     @property
     def caches(self) -> bool:
         """Whether freed memory stays with the allocator until it is trimmed."""
-        return KINDS[self.kind].caches
+        return self.kind in ("cache", "expandable")
 
     @property
     def straddles(self) -> bool:
         """Whether a block may lie across pages that it shares."""
-        return KINDS[self.kind].straddles
+        return self.kind in ("range", "expandable")
 
     @property
     def draws_on_malloc(self) -> bool:
-        return KINDS[self.kind].draws_on_malloc
+        return self.kind == "cache"
 
     @property
     def shared_max(self) -> int:
@@ -79,10 +78,10 @@ class Rules(Schema):
         return self.large_granule_bytes or self.page_bytes
 
     def rounded(self, size: int) -> int:
-        """The block for a request."""
+        """The size of the block that serves a request."""
         if self.divisions:
-            octave = (size // MiB).bit_length() - 1
-            divisions = self.divisions[min(max(octave, 0), len(self.divisions) - 1)]
+            octave = max(size // MiB, 1).bit_length() - 1
+            divisions = self.divisions[min(octave, len(self.divisions) - 1)]
             if divisions > 1 and size > self.granule_bytes * divisions:
                 power_below = 1 << (size.bit_length() - 1)
                 return round_up(size, power_below // divisions)
@@ -95,3 +94,23 @@ class Rules(Schema):
         if block <= self.medium_max_bytes:
             return self.medium_page_bytes
         return round_up(block, self.large_granularity)
+
+    def page_for(self, block: int) -> int:
+        """The page of the address range that a rounded block goes into."""
+        return self.page_bytes if block <= self.shared_max else self.large_page
+
+    def split_limits(self, block: int) -> tuple[int, int]:
+        """The largest remainder that stays with a rounded block, and the smallest gap that is too large for it."""
+        max_split = self.max_split_bytes or UNLIMITED
+        if block <= self.shared_max:
+            return 0, max_split
+        if block >= max_split:
+            return UNLIMITED, block + self.oversize_slack_bytes
+        return self.shared_max if self.caches else UNLIMITED, max_split
+
+
+def malloc_rules(allocators: Mapping[str, Rules], user: str) -> Rules:
+    """The rules of the malloc from which the pool `user` takes its segments."""
+    if "malloc" not in allocators or allocators["malloc"].kind != "pages":
+        raise Skipped(f"{user} draws on malloc, for which the profile has no figures")
+    return allocators["malloc"]

@@ -31,7 +31,7 @@ class Kind(Enum):
 
 
 def kind_of(field: FieldInfo) -> Kind | None:
-    """Of the field's value, or of its items."""
+    """The kind of a field's value, or of its items."""
     parts = [field.annotation, *field.metadata]
     while parts:
         part = parts.pop()
@@ -78,9 +78,7 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return data
-        if data.keys() <= cls.__pydantic_fields__.keys():
+        if not isinstance(data, Mapping) or data.keys() <= cls.__pydantic_fields__.keys():
             return data
         clean = {plain_name(key): value for key, value in data.items()}
         if len(clean) < len(data):
@@ -92,18 +90,45 @@ class Schema(BaseModel):
 
     @classmethod
     def parse(cls, data: Any, source: str = "") -> Self:
-        """Validate, turning pydantic's report into one line."""
+        """Validate, turning pydantic's report into one line in our own words."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
             first = error.errors()[0]
-            message = first["msg"].removeprefix("Value error, ")
-            if first["type"] == "model_type":
-                message = "expected keys and values"
-            elif first["type"] not in ("value_error", "missing", "too_long", "too_short"):
-                message += f", not {reprlib.repr(first['input'])}"
-            parts = [source, *_place(data, first["loc"]), message]
-            raise InputError(": ".join(part for part in parts if part)) from None
+            parts = [source, *_place(data, first["loc"]), _problem(first)]
+            raise InputError(": ".join(filter(None, parts))) from None
+
+
+# Our words for each of pydantic's types of error, found by how the type's name starts.
+_EXPECTED = {
+    ("model", "dict", "mapping"): "keys and values",
+    ("list", "tuple", "set", "frozen_set"): "a list",
+    ("string",): "text",
+    ("int",): "a whole number",
+    ("float", "finite"): "a number",
+    ("bool",): "true or false",
+    ("literal", "enum"): "{expected}",
+    ("greater_than_equal",): "at least {ge}",
+    ("greater_than",): "more than {gt}",
+    ("less_than_equal",): "at most {le}",
+    ("less_than",): "less than {lt}",
+}
+_PROBLEMS = {
+    "value_error": "{error}",
+    "missing": "this is needed, and was not given",
+    "too_short": "give at least {min_length}",
+    "too_long": "give at most {max_length}, not {actual_length}",
+    "string_too_short": "this cannot be empty",
+}
+
+
+def _problem(error: Mapping[str, Any]) -> str:
+    kind, given = error["type"], reprlib.repr(error["input"])
+    details = {name: f"{value:,}" if type(value) is int else value for name, value in error.get("ctx", {}).items()}
+    if kind in _PROBLEMS:
+        return _PROBLEMS[kind].format_map(details)
+    expected = next((words for starts, words in _EXPECTED.items() if kind.startswith(starts)), "another value")
+    return f"expected {expected.format_map(details)}, not {given}"
 
 
 def _place(data: Any, location: tuple[int | str, ...]) -> list[str]:

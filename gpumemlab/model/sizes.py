@@ -78,7 +78,7 @@ def _as_text(value: object, kind: str) -> str:
 
 
 def _number(text: str, whole: bool) -> Decimal | None:
-    """None if it is no number. Only a `whole` one may have thousands separators, as 1,500 MiB could be 1.5 MiB."""
+    """The number in a text, or None. Only a `whole` one may have separators, as 1,500 MiB could be 1.5 MiB."""
     if whole and POINT_OR_THOUSANDS.fullmatch(text):
         raise InputError(f"{text} could be {float(text):g} or {text.replace('.', '')}: write it without the dot")
     if whole:
@@ -114,7 +114,7 @@ def _term(term: str, text: str) -> int:
 
 
 def split_list(text: str) -> list[str]:
-    """The items of `a,b` or `[a, b]`. What may be one number or several, such as `128,256`, is refused."""
+    """The items of `a,b` or `[a, b]`. What may be one number or several, such as `128,256`, is an error."""
     items = []
     for piece in _SEPARATOR.split(text.strip(" []")):
         items += _split_between_digits(piece.strip().strip("'\""), text)
@@ -136,7 +136,7 @@ def _split_between_digits(piece: str, text: str) -> list[str]:
 
 
 def format_size(size: float) -> str:
-    """At most two decimals, and a binary unit."""
+    """A size as people read it: at most two decimals, and a binary unit."""
     for unit, scale in ("PiB", PiB), ("TiB", TiB), ("GiB", GiB), ("MiB", MiB), ("KiB", KiB):
         if abs(size) >= scale:
             return f"{size / scale:.2f}".rstrip("0").rstrip(".") + f" {unit}"

@@ -6,8 +6,9 @@ import math
 import random
 from array import array
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import NamedTuple
 
 from .errors import InputError
 
@@ -24,6 +25,14 @@ class FailedAllocation:
     allocator: str = ""
     stream: int = 0
     free_bytes: int | None = None  # what the driver had free, where that was recorded
+
+
+class AccountRow(NamedTuple):
+    """A part of a process's measured peak."""
+
+    cause: str
+    size: int
+    where: str = ""  # the source line or kernel
 
 
 def integers() -> array[int]:
@@ -50,8 +59,9 @@ class Trace:
     failures: list[FailedAllocation] = field(default_factory=list)
     trims: list[int] = field(default_factory=list)  # the pools were told to give back their caches
     steps: list[int] = field(default_factory=list)  # an optimizer step ended
+    deleted_pools: dict[int, int] = field(default_factory=dict)  # by private pool
 
-    # For the blocks that were let go while another stream still used them: how many events came before that.
+    # For the blocks that the program freed while another stream still used them: how many events came before that.
     # The free follows when the stream is done. A pool that runs out of memory waits for it.
     free_requested: dict[int, int] = field(default_factory=dict)
 
@@ -59,6 +69,8 @@ class Trace:
     placed: dict[int, list[int]] = field(default_factory=dict)
 
     unfreed: dict[Hashable, int] = field(default_factory=dict)  # the blocks that are not freed, by id
+
+    account: list[AccountRow] = field(default_factory=list)  # what `trace` measured, pools or not
 
     device: str | None = None  # the one that it was made on in this process, which a prediction takes by default
 
@@ -95,20 +107,25 @@ class Trace:
         self.failures.append(FailedAllocation(len(self), size, where, allocator, stream, free_bytes))
 
     @property
+    def is_empty(self) -> bool:
+        return not (self.blocks or self.failures or self.account)
+
+    @property
     def died(self) -> bool:
-        """Whether a request was refused and nothing was allocated after it."""
+        """Whether an allocation failed and nothing was allocated after it."""
         return bool(self.failures) and not any(self.allocates[self.failures[-1].event :])
 
     def request(self, block: int, event: int) -> FailedAllocation:
-        """A block's request, for a replay that refuses it."""
+        """A block's request, for a replay in which it fails."""
         return FailedAllocation(
             event, self.sizes[block], self.where[block], self.allocators[block], self.streams[block]
         )
 
     def first(self, events: int) -> Trace:
-        """The start of the trace, to replay. Its `live` is empty."""
+        """The start of the trace, to replay. Its `unfreed` is empty."""
         blocks = self.allocates.count(True, 0, events)
-        return Trace(
+        return replace(
+            self,
             blocks=self.blocks[:events],
             allocates=self.allocates[:events],
             ids=self.ids[:blocks],
@@ -117,12 +134,11 @@ class Trace:
             allocators=self.allocators[:blocks],
             streams=self.streams[:blocks],
             pools=self.pools[:blocks],
-            failures=[refusal for refusal in self.failures if refusal.event <= events],
+            failures=[failure for failure in self.failures if failure.event <= events],
             trims=[event for event in self.trims if event <= events],
             steps=[event for event in self.steps if event <= events],
             free_requested={block: event for block, event in self.free_requested.items() if event <= events},
-            placed=self.placed,
-            device=self.device,
+            unfreed={},
         )
 
     def events(self) -> Iterator[tuple[int, int]]:
@@ -130,11 +146,12 @@ class Trace:
         return zip(self.allocates, self.blocks, strict=True)
 
     def rows(self) -> Iterator[tuple[str, Hashable, int]]:
+        """For each event, "alloc" or "free", and the block's id and size."""
         for allocates, block in self.events():
             yield "alloc" if allocates else "free", self.ids[block], self.sizes[block]
 
     def peak_with(self, sizes: Sequence[int]) -> int:
-        """The most that would be live at once if the blocks had these sizes."""
+        """The most that would be allocated at once if the blocks had these sizes."""
         changes = (sizes[block] if allocates else -sizes[block] for allocates, block in self.events())
         return max(accumulate(changes), default=0)
 
@@ -154,21 +171,21 @@ class Trace:
 
 def random_trace(seed: int, events: int, largest: int, budget: int, smallest: int = 1) -> Trace:
     """Log-uniform sizes, freed in random order, with at most `budget` bytes requested at once."""
-    draw, trace, held = random.Random(seed), Trace(), 0
-    live: list[int] = []
+    draw, trace, requested = random.Random(seed), Trace(), 0
+    unfreed: list[int] = []
     for _ in range(events):
         size = int(math.exp(draw.uniform(math.log(smallest), math.log(largest))))
-        if live and (draw.random() < 0.45 or held + size > budget):
-            index = draw.randrange(len(live))
-            live[index], live[-1] = live[-1], live[index]  # so that it can be popped from the end
-            block = live.pop()
-            held -= trace.sizes[block]
+        if unfreed and (draw.random() < 0.45 or requested + size > budget):
+            index = draw.randrange(len(unfreed))
+            unfreed[index], unfreed[-1] = unfreed[-1], unfreed[index]  # so that it can be popped from the end
+            block = unfreed.pop()
+            requested -= trace.sizes[block]
             trace.free(block)
         else:
             block = len(trace.ids)
-            live.append(block)
+            unfreed.append(block)
             trace.allocate(block, size)
-            held += size
+            requested += size
     return trace
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -32,18 +32,8 @@ _BACKWARD_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backward\d*|A
 _NATIVE_FRAMEWORK = re.compile(r"\b(c10|at|torch|std)::|^_")
 
 
-class SharedStack(list[Frame]):
-    """One that many entries of a snapshot have, so it is judged only once."""
-
-    @cached_property
-    def user_line(self) -> str:
-        return user_line(list(self))
-
-
 def user_line(frames: Sequence[Frame]) -> str:
     """`file:line` for a stack that is listed innermost first, or what can be said of one with no such line."""
-    if isinstance(frames, SharedStack):
-        return frames.user_line
     frame = blamed_frame(frames)
     if frame is not None:
         return place(frame["filename"], frame["line"])

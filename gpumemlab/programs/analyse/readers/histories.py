@@ -1,20 +1,19 @@
 """One GPU's part of a PyTorch snapshot, turned into a trace.
 
-A snapshot has the pool's final segments and a ring buffer of what led to them. The buffer may start mid-run,
-so the first state is found by undoing it.
+A snapshot has the pool's final segments and a ring buffer of the entries that led to them. The buffer may start
+mid-run, so the first state is found by undoing it.
 """
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from ....model.errors import InputError
-from ....model.pool.segments import Resident, Segment, Segments
-from ....model.replay import Replay
+from ....model.memory import Segments
+from ....model.replay import FirstSegment, Replay
 from ....model.rules import Rules
 from ....model.sizes import MAX_BYTES
 from ....model.trace import Trace
@@ -27,220 +26,192 @@ SHRINKS = {"segment_free", "segment_unmap"}
 DEFAULT_POOL = (0, 0)
 
 
-@dataclass(frozen=True)
-class _Earlier:
-    """A block that was allocated before the history starts."""
-
-    address: int
-    size: int
-    stream: int
-    held: int = 0  # where the final segments tell
-    frames: Sequence[Frame] = ()
-
-
 class History:
-    def __init__(self, segments: list[Entry], entries: list[Entry]) -> None:
-        self._final = sorted(segments, key=lambda segment: segment["address"])
-        actions = [entry["action"] for entry in entries]
-        # A block that another stream still uses is free only later, but a history may leave that entry out.
-        self._frees = next((name for name in ("free_completed", "free") if name in actions), "free_requested")
-        self.events: list[Entry] = []  # allocations and frees
-        self._between: list[tuple[int, Entry]] = []  # the others, each with how many events came before it
-        for action, next_action, entry in zip(actions, [*actions[1:], None], entries, strict=False):
-            if action == "alloc" or action == self._frees:
-                self.events.append(entry)
-            elif action == "free_requested":
-                if next_action != self._frees:  # it waits for another stream
-                    self._between.append((len(self.events), entry))
-            elif action in GROWS or action in SHRINKS or action == "oom":
-                self._between.append((len(self.events), entry))
-        self.expandable = any(segment.get("is_expandable") for segment in segments) or any(
-            entry["action"] == "segment_map" for _, entry in self._between
-        )
+    """What PyTorch was asked for, as `trace`, and what it did, as `recorded`."""
 
-        self.trace, self.recorded = Trace(), Replay()
-        self.stacks: list[Sequence[Frame]] = []
-        self.earlier = self.retried = 0
-        self.layout: list[Segment] = []
-        self.forced_trims: list[int] = []
-        self.room_bytes: int | None = None
+    def __init__(self, segments: list[Entry], entries: list[Entry], rules: Rules, step_ends: list[int]) -> None:
+        """`segments` are in address order, and `step_ends` are times."""
+        self.trace, self.recorded = Trace(), Replay(rules={"": rules})
+        self.stacks: list[Sequence[Frame]] = []  # the distinct ones, each with its innermost frame first
+        self.stack_of: list[int] = []  # for each block, its place in `stacks`
+        self.forced_trims: list[int] = []  # the events at which a full GPU made PyTorch release its cache
+        self.room_bytes: int | None = None  # the pool and the free memory together, at the last failed allocation
+        self.retried = 0  # how many failed allocations were followed at once by a smaller one
+
+        self._rules = rules
+        self._reserved = Segments(self.recorded.log_segment)
         self._pool_numbers: dict[tuple[int, ...], int] = {DEFAULT_POOL: 0}
-        self._segments = Segments(self.recorded.log_segment)
+        self._stack_numbers: dict[tuple[Any, ...], int] = {}
+        self._lines: list[str] = []  # for each stack
 
-    def read(self, rules: Rules) -> None:
-        self._start(rules)
-        self.recorded.rules[""] = rules
-        done = 0
-        for index, (position, entry) in enumerate(self._between):
-            self._read_events(self.events[done:position])
-            done = position
+        # A block that another stream still uses is free only later, but a history may leave that entry out.
+        actions = {entry["action"] for entry in entries}
+        self._frees = next((name for name in ("free_completed", "free") if name in actions), "free_requested")
+        events = [entry for entry in entries if entry["action"] in ("alloc", self._frees)]
+        changes = [entry for entry in entries if entry["action"] in GROWS or entry["action"] in SHRINKS]
+
+        self.first_segments = self._start(self._undo(segments, changes), self._earlier_blocks(segments, events))
+        self.earlier = len(self.trace)  # how many of the trace's first blocks were allocated before the history
+        self._read(entries, [segment for segment in segments if self._pool_number(segment)])
+        if not rules.straddles:
+            self._note_addresses(changes)
+        for end in sorted(step_ends):
+            if before := bisect_right(events, end, key=lambda entry: entry.get("time_us", end + 1)):
+                self.trace.steps.append(self.earlier + before)
+
+    def _read(self, entries: list[Entry], private_segments: list[Entry]) -> None:
+        trace, reserved = self.trace, self._reserved
+        private_starts = [segment["address"] for segment in private_segments]
+        made = {entry["addr"]: index for index, entry in enumerate(entries) if entry["action"] == "segment_alloc"}
+        for index, (entry, following) in enumerate(pairwise([*entries, {"action": "end"}])):
             action = entry["action"]
-            if action in GROWS:
-                _grow(self._segments, entry)
+            if action == "alloc":
+                # In older releases only the final segments name their pools.
+                home = entry
+                if private_starts and "pool_id" not in entry:
+                    segment = private_segments[bisect_right(private_starts, entry["addr"]) - 1]
+                    lies_in_it = 0 <= entry["addr"] - segment["address"] < segment["total_size"]
+                    home = segment if lies_in_it and index > made.get(segment["address"], -1) else entry
+                self._allocate(entry, self._pool_number(home))
+            elif action == self._frees:
+                trace.free(hex(entry["addr"]))
+                self.recorded.used.append(reserved.total_bytes)
+            elif action == "free_requested":
+                if following["action"] != self._frees and hex(entry["addr"]) in trace.unfreed:
+                    trace.free_requested[trace.unfreed[hex(entry["addr"])]] = len(trace)
+            elif action in GROWS:
+                _grow(reserved, entry)
             elif action in SHRINKS:
-                self._note_trim(index)
-                self._segments.unmap(entry["addr"], _size(entry))
+                self._release(entry, following)
             elif action == "oom":
-                self._refuse(entry, position)
-            elif hex(entry["addr"]) in self.trace.unfreed:
-                self.trace.free_requested[self.trace.unfreed[hex(entry["addr"])]] = len(self.trace)
-        self._read_events(self.events[done:])
+                later = (entries[number] for number in range(index, len(entries)))
+                self._fail(entry, next((each for each in later if each["action"] in ("alloc", self._frees)), {}))
 
-        sizes = self.trace.sizes
-        if sizes and not 0 <= min(sizes) <= max(sizes) <= MAX_BYTES:
-            raise InputError("it holds a size that is not a count of bytes")
-        rounded = {size: rules.rounded(size) for size in set(sizes)}
-        self.recorded.block_bytes.extend([rounded[size] for size in sizes])
-        self._find_private_pools()
-        if not self.expandable:
-            self._note_placements()
+    def _allocate(self, entry: Entry, pool: int) -> None:
+        size, stack = _size(entry), self._stack_number(entry.get("frames", ()))
+        where = self._lines[stack] if "frames" in entry else ""
+        self.trace.allocate(hex(entry["addr"]), size, where, "", entry.get("stream", 0), pool)
+        self.stack_of.append(stack)
+        self.recorded.addresses.append(entry["addr"])
+        self.recorded.block_bytes.append(self._rules.rounded(size))
+        self.recorded.used.append(self._reserved.total_bytes)
 
-    def _read_events(self, events: list[Entry]) -> None:
-        trace, recorded = self.trace, self.recorded
-        for entry in events:
-            address = entry["addr"]
-            if entry["action"] == "alloc":
-                where = user_line(entry["frames"]) if "frames" in entry else ""
-                trace.allocate(hex(address), entry["size"], where, "", entry.get("stream", 0))
-                recorded.addresses.append(address)
-                self.stacks.append(entry.get("frames", ()))
-            else:
-                trace.free(hex(address))
-        recorded.used.extend([self._segments.total_bytes] * len(events))
+    def _stack_number(self, frames: Sequence[Frame]) -> int:
+        """PyTorch makes one object of each frame, so a stack that was seen before is known by its frames' ids."""
+        ids = tuple(map(id, frames))
+        if ids not in self._stack_numbers:
+            content = tuple((frame["filename"], frame["line"], frame["name"]) for frame in frames)
+            self._stack_numbers[ids] = self._stack_numbers.setdefault(content, len(self.stacks))
+            if self._stack_numbers[ids] == len(self.stacks):
+                self.stacks.append(frames)
+                self._lines.append(user_line(frames))
+        return self._stack_numbers[ids]
 
-    def _refuse(self, entry: Entry, position: int) -> None:
-        following = self.events[position] if position < len(self.events) else {}
-        same_call = bool(entry.get("frames")) and following.get("frames") == entry["frames"]
-        if same_call and following["action"] == "alloc" and following["size"] < entry["size"]:
+    def _release(self, entry: Entry, following: Entry) -> None:
+        """A release for lack of memory carries the stack of the request; one by `empty_cache` has another."""
+        self._reserved.unmap(entry["addr"], _size(entry))
+        if pool := self._pool_number(entry):
+            self.trace.deleted_pools.setdefault(pool, len(self.trace))
+        if following["action"] in SHRINKS:
+            return  # the last of a series stands for it
+        same_call = following["action"] in GROWS and "frames" in entry and entry["frames"] == following.get("frames")
+        forced = same_call or following["action"] == "oom"
+        (self.forced_trims if forced else self.trace.trims).append(len(self.trace))
+
+    def _fail(self, entry: Entry, next_event: Entry) -> None:
+        same_call = entry.get("frames") and next_event.get("frames") == entry["frames"]
+        if same_call and next_event["action"] == "alloc" and next_event["size"] < entry["size"]:
             self.retried += 1
             return
         where = user_line(entry["frames"]) if "frames" in entry else ""
         free = _size(entry, "device_free") if "device_free" in entry else None
         self.trace.fail(_size(entry), where, stream=entry.get("stream", 0), free_bytes=free)
-        self.room_bytes = None if free is None else self._segments.total_bytes + free
+        self.room_bytes = None if free is None else self._reserved.total_bytes + free
 
-    def _note_trim(self, index: int) -> None:
-        """A release that makes room carries the stack of the request; one by `empty_cache` has another."""
-        position, entry = self._between[index]
-        forced = False
-        if index + 1 < len(self._between) and self._between[index + 1][0] == position:
-            following = self._between[index + 1][1]
-            if following["action"] in SHRINKS:
-                return  # the last of a series stands for it
-            same_call = "frames" in entry and entry["frames"] == following.get("frames")
-            forced = same_call or following["action"] == "oom"
-        (self.forced_trims if forced else self.trace.trims).append(len(self.trace))
+    def _start(self, segments: list[FirstSegment], blocks: list[Entry]) -> list[FirstSegment]:
+        """Put the earlier blocks at the head of the trace, and into their segments.
 
-    def _start(self, rules: Rules) -> None:
-        """Put the pool as it was before the history at the head of the trace."""
-        layout = self._first_segments(rules)
-        for segment in layout:
-            self._segments.add(segment.address, segment.size)
-        starts = [segment.address for segment in layout]
-        for number, block in enumerate(self._earlier_blocks()):
-            index = bisect_right(starts, block.address) - 1
-            home = layout[index] if index >= 0 else Segment(0, 0, small=False)
-            held = block.held or rules.rounded(block.size)
-            home.residents.append(Resident(number, block.address - home.address, held))
-            home.small = block.size <= rules.shared_max
-            self.stacks.append(block.frames)
-            where = user_line(block.frames) if block.frames else ""
-            self.trace.allocate(hex(block.address), block.size, where, stream=block.stream, pool=home.pool)
-            self.recorded.addresses.append(block.address)
-            self.recorded.used.append(self._segments.total_bytes)
-        self.earlier = len(self.trace)
-        # The history and the final segments disagree if the recording stopped early, or left entries out.
-        settled = sum(len(segment.residents) for segment in layout if _holds_its_residents(segment))
-        self.layout = layout if settled == self.earlier else []
+        Returns no segments if the two disagree, as when the recording stopped early or left entries out.
+        """
+        for segment in segments:
+            self._reserved.add(segment.address, segment.size)
+        starts, agree, end = [segment.address for segment in segments], True, 0
+        for block in blocks:
+            index = bisect_right(starts, block["addr"]) - 1
+            home = segments[index] if index >= 0 else FirstSegment(0, 0, small=False)
+            self._allocate(block, home.pool)
+            size = block.get("block_size") or self._rules.rounded(block["size"])
+            home.blocks.append((block["addr"], size))
+            home.small = block["size"] <= self._rules.shared_max
+            agree = agree and end <= block["addr"] < block["addr"] + size <= home.address + home.size
+            end = block["addr"] + size
+        return segments if agree else []
 
-    def _first_segments(self, rules: Rules) -> list[Segment]:
+    def _undo(self, final: list[Entry], changes: list[Entry]) -> list[FirstSegment]:
+        """The pool's segments before the history."""
         segments = Segments()
-        described: dict[int, Entry] = {}  # by address: a final segment, or the entry that released one
-        for segment in self._final:
+        described = {segment["address"]: segment for segment in final}  # or by the entry that released it
+        for segment in final:
             segments.add(segment["address"], _size(segment, "total_size"))
-            described[segment["address"]] = segment
-        for _, entry in reversed(self._between):
+        for entry in reversed(changes):
             if entry["action"] in GROWS:
                 segments.unmap(entry["addr"], _size(entry))
-            elif entry["action"] in SHRINKS:
+            else:
                 _grow(segments, entry)
                 described[entry["addr"]] = entry
-        layout = []
+        first = []
         for address, size in sorted(segments.sizes.items()):
-            about = described.get(address)
-            if about is None:  # a run of mapped pages, which is like its nearest neighbour
-                about = described[min(described, key=lambda start: abs(start - address))]
-            small = about["segment_type"] == "small" if "segment_type" in about else size <= rules.medium_max_bytes
-            layout.append(Segment(address, size, small, about.get("stream", 0), self._pool_number(about)))
-        return layout
+            # A run of mapped pages that nothing describes is like its nearest neighbour.
+            about = described.get(address) or described[min(described, key=lambda start: abs(start - address))]
+            small = (
+                about["segment_type"] == "small" if "segment_type" in about else size <= self._rules.medium_max_bytes
+            )
+            first.append(FirstSegment(address, size, small, about.get("stream", 0), self._pool_number(about)))
+        return first
 
-    def _earlier_blocks(self) -> list[_Earlier]:
-        first_events = {entry["addr"]: entry for entry in reversed(self.events)}
+    def _earlier_blocks(self, final: list[Entry], events: list[Entry]) -> list[Entry]:
+        """The blocks that the history frees before it allocates them, or never mentions, as entries."""
+        first_events = {entry["addr"]: entry for entry in reversed(events)}
         blocks = [
-            _Earlier(address, _size(entry), entry.get("stream", 0))
+            {"addr": address, "size": entry["size"], "stream": entry.get("stream", 0)}
             for address, entry in first_events.items()
             if entry["action"] != "alloc"
         ]
-        live_states = {"active_allocated"}
-        if self._frees != "free_requested" or not self.events:
-            live_states |= {"active_pending_free", "active_awaiting_free"}
-        for segment in self._final:
+        allocated = {"active_allocated"}
+        if self._frees != "free_requested" or not events:
+            allocated |= {"active_pending_free", "active_awaiting_free"}
+        for segment in final:
             address = segment["address"]
             for block in segment["blocks"]:
-                if block["state"] in live_states and address not in first_events:
-                    blocks.append(_from_final_block(block, address, segment.get("stream", 0)))
+                if block["state"] in allocated and address not in first_events:
+                    blocks.append(_request_of(block) | {"addr": address, "stream": segment.get("stream", 0)})
                 address += _size(block)
-        return sorted(blocks, key=lambda block: block.address)
+        return sorted(blocks, key=lambda block: block["addr"])
 
-    def _note_placements(self) -> None:
-        """Up to the first release, after which the driver may give an address again."""
-        placements = [(segment.address, segment.size) for segment in reversed(self.layout)]
-        for _, entry in self._between:
+    def _note_addresses(self, changes: list[Entry]) -> None:
+        """Keep the segments' addresses up to the first release, after which the driver may give one again."""
+        placed = [(segment.address, segment.size) for segment in reversed(self.first_segments)]
+        for entry in changes:
             if entry["action"] in SHRINKS:
                 break
-            if entry["action"] in GROWS:
-                placements.append((entry["addr"], entry["size"]))
-        if any(address + size > following for (address, size), (following, _) in pairwise(sorted(placements))):
+            placed.append((entry["addr"], entry["size"]))
+        if any(address + size > following for (address, size), (following, _) in pairwise(sorted(placed))):
             return  # the history leaves releases out
-        for address, size in placements:
+        for address, size in placed:
             self.trace.placed.setdefault(size, []).append(address)
 
-    def _find_private_pools(self) -> None:
-        """Only the final segments name their pools. A block is in one if it lies there, and came after it."""
-        private = [segment for segment in self._final if self._pool_number(segment)]
-        if not private:
-            return
-        starts = [segment["address"] for segment in private]
-        made = {entry["addr"]: position for position, entry in self._between if entry["action"] == "segment_alloc"}
-        for position, entry in enumerate(self.events):
-            index = bisect_right(starts, entry["addr"]) - 1
-            if index < 0 or entry["addr"] >= starts[index] + private[index]["total_size"]:
-                continue
-            if position >= made.get(starts[index], 0):
-                self.trace.pools[self.trace.blocks[self.earlier + position]] = self._pool_number(private[index])
-
-    def _pool_number(self, segment: Entry) -> int:
-        name = tuple(segment.get("segment_pool_id") or segment.get("pool_id") or DEFAULT_POOL)
+    def _pool_number(self, entry: Entry) -> int:
+        """0, or the number of the private pool that an entry or a segment names."""
+        name = tuple(entry.get("pool_id") or entry.get("segment_pool_id") or DEFAULT_POOL)
         return self._pool_numbers.setdefault(name, len(self._pool_numbers))
 
 
-def _from_final_block(block: Entry, address: int, stream: int) -> _Earlier:
-    if block.get("history"):  # up to PyTorch 2.0
-        request = block["history"][0]
-        size = _size(request, "real_size")
-    else:
-        request = block
-        size = _size(block, "requested_size" if "requested_size" in block else "size")
-    return _Earlier(address, size, stream, _size(block), request.get("frames") or ())
-
-
-def _holds_its_residents(segment: Segment) -> bool:
-    end = 0
-    for block in segment.residents:
-        if block.offset < end or not block.size:
-            return False
-        end = block.offset + block.size
-    return end <= segment.size
+def _request_of(block: Entry) -> Entry:
+    """The size and stack of the request that a block of the final segments serves."""
+    about = (block.get("history") or [block])[0]  # up to PyTorch 2.0
+    size = about.get("real_size", block.get("requested_size", block["size"]))
+    request = {"size": size, "block_size": _size(block)}
+    return request | {"frames": about["frames"]} if about.get("frames") else request
 
 
 def _grow(segments: Segments, entry: Entry) -> None:

@@ -1,29 +1,44 @@
-"""Traces as CSV files, in our own columns or RMM's."""
+"""Traces as CSV files, in our own columns or RMM's, however a spreadsheet saved them."""
 
 from __future__ import annotations
 
-import csv
-import io
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import repeat
 from pathlib import Path
+from typing import Any
 
 from ....model.errors import InputError
-from ....model.reading import decode, open_bytes, read_text
-from ....model.sizes import GiB, KiB
-from ....model.trace import Trace
+from ....model.reading import decode, find_header, open_bytes, paused_collector, read_table, read_text
+from ....model.schema import dashed
+from ....model.sizes import GiB, KiB, parse_size, without_thousands
+from ....model.trace import AccountRow, Trace
 from ....results.files import csv_bytes, write_file
 from .pickles import is_pickle
 from .snapshots import read_snapshots
-from .trace_cells import ALLOC, FREE, OUR_COLUMNS, REFUSED, STEP, TRIM, find_header
-from .trace_columns import add_plain_rows
-from .trace_rows import RowReader
 
 MAX_CSV_BYTES = 2 * GiB
 HEAD_BYTES = 64 * KiB
-STRETCH = 8192  # characters
+
+OUR_COLUMNS = "op", "id", "size"
+LABELS = "where", "allocator", "stream", "private_pool"  # of a block, in the order in which `Trace.allocate` takes them
+COLUMNS = *OUR_COLUMNS, *LABELS, "free", "gpu"
+RMM_COLUMNS = {"action": "op", "pointer": "id"}
+
+ALLOC, FREE, REFUSED, TRIM, STEP, POOL_DELETED, ACCOUNT = (
+    "alloc", "free", "refused", "trim", "step", "pool_deleted", "account",
+)  # fmt: skip
+RMM_OPS = {"allocate": ALLOC, "allocate failure": REFUSED}
+
+_NULL_POINTER = re.compile(r"(0x)?0+|\(nil\)|null(ptr)?", re.IGNORECASE)
+_UNIT_IN_NAME = re.compile(r"[ _]*[(\[]?\b(bytes|b)[)\]]?$|_bytes$")
+_SCIENTIFIC = re.compile(r"\d[.,](?P<decimals>\d+)e\+?(?P<power>\d\d?)", re.IGNORECASE)
+_ZERO_DECIMALS = re.compile(r"[.,]00?$")
+
+_OtherCells = tuple[tuple[str, str, int, int], str, int | str]  # the labels, the free bytes and the GPU
 
 
 @dataclass
@@ -37,8 +52,7 @@ def is_trace(path: Path) -> bool:
     if is_pickle(path):
         return True
     with open_bytes(path, MAX_CSV_BYTES) as file:
-        head = decode(file.read(HEAD_BYTES))
-    return find_header(io.StringIO(head, newline=None)) is not None
+        return find_header(decode(file.read(HEAD_BYTES)), _is_header) is not None
 
 
 def read_trace(path: str | Path, gpu: int | None = None) -> Trace:
@@ -56,114 +70,181 @@ def read_traces(path: Path) -> TraceFile:
     return parse_traces(read_text(path, MAX_CSV_BYTES), str(path))
 
 
-def parse_traces(text: str, name: str) -> TraceFile:
-    lines = io.StringIO(text, newline=None)
-    header = find_header(lines)
+def parse_traces(text: str, source: str) -> TraceFile:
+    header = find_header(text, _is_header)
     if not header:
-        raise InputError(f"{name} is no PyTorch snapshot, and has no header with the columns op, id and size")
-    unfinished = not text.endswith(("\n", "\r"))
+        raise InputError(f"{source} is no PyTorch snapshot, and has no header with the columns op, id and size")
+    line, separator, names = header
+    names = _our_names(names)
+    if twice := [name for name in COLUMNS if names.count(name) > 1]:
+        raise InputError(f"{source}, line {line}: the column {twice[0]} is there twice")
+    table = read_table(text, source, line, separator, names)
+    ops, ids, sizes, *others = (table[name].tolist() if name in names else repeat("") for name in COLUMNS)
+    reader = _RowReader(separator)
+    last_line = text[max(text.rfind("\n"), text.rfind("\r")) + 1 :]  # empty, unless the final newline is missing
+    rows = zip(map(_op, ops), map(str.strip, ids), sizes, map(_other_cells, *others), strict=False)
     try:
-        reader = RowReader(header)
-        last_row = _read_lines(lines, reader)
-        may_be_cut = unfinished and reader.may_be_cut(last_row)
-    except (InputError, csv.Error) as error:
-        number = lines.getvalue().count("\n", 0, lines.tell() - 1) + 1
-        hint = " (is the file cut off?)" if unfinished and not lines.read(1) else ""
-        raise InputError(f"{name}, line {number}: {error}{hint}") from None
-    by_gpu = {gpu: trace for gpu, trace in reader.by_gpu.items() if trace or trace.failures}
+        with paused_collector():
+            for line, row in zip(table.index, rows, strict=False):  # noqa: B007 - an error names the line
+                reader.add(*row)
+        may_be_cut = bool(last_line and len(table)) and reader.may_be_cut(*row[:3], names[last_line.count(separator) :])
+    except InputError as error:
+        hint = " (is the file cut off?)" if last_line and line == table.index[-1] else ""
+        raise InputError(f"{source}, line {line}: {error}{hint}") from None
+    by_gpu = {gpu: trace for gpu, trace in reader.by_gpu.items() if not trace.is_empty}
     if not by_gpu:
-        raise InputError(f"{name} has no events after its header on line {header.line}")
+        raise InputError(f"{source} has no events below its header")
     return TraceFile(by_gpu, may_be_cut)
 
 
-def _read_lines(lines: io.StringIO, reader: RowReader) -> list[str]:
-    """Each stretch by column if it can be, and else by row. Returns the last row that was read as one."""
-    rows = csv.reader(lines, delimiter=reader.header.separator, skipinitialspace=True)
-    row: list[str] = []
-    while True:
-        start = lines.tell()
-        stretch = lines.read(STRETCH) + lines.readline()
-        if not stretch:
-            return row
-        if not add_plain_rows(stretch, reader.header, reader.by_gpu):
-            lines.seek(start)
-            while lines.tell() < start + len(stretch):
-                row = next(rows)
-                reader.add(row)
+def _our_names(names: list[str]) -> list[str]:
+    names = [_UNIT_IN_NAME.sub("", name) for name in names]
+    return names if "op" in names else [RMM_COLUMNS.get(name, name) for name in names]
+
+
+def _is_header(names: list[str]) -> bool:
+    return set(OUR_COLUMNS) <= set(_our_names(names))
+
+
+class _RowReader:
+    def __init__(self, separator: str) -> None:
+        self.by_gpu: dict[int | str, Trace] = defaultdict(Trace)
+        self._decimal_marks = "." if separator == "," else ".,"
+
+    def add(self, op: str, name: str, size: str, others: _OtherCells) -> None:
+        labels, free, gpu = others
+        trace = self.by_gpu[gpu]
+        if op in (ALLOC, FREE) and not name:
+            raise InputError("the id is missing")
+        if op == ALLOC:
+            count = self._size(size)
+            if count or not _NULL_POINTER.fullmatch(name):  # a request for no bytes gets the null pointer
+                trace.allocate(name, count, *labels)
+        elif op == FREE:
+            if "-" in size:
+                raise InputError(f"size {size!r:.40} is negative")
+            if name in trace.unfreed:
+                trace.free(name)
+            elif not _NULL_POINTER.fullmatch(name):  # a block may be freed while another GPU is current
+                next((other for other in self.by_gpu.values() if name in other.unfreed), trace).free(name)
+        elif op == REFUSED:
+            count = int(size) if re.fullmatch("[0-9]{1,20}", size) else self._size(size)  # any size_t can fail
+            trace.fail(count, *labels[:3], self._size(free) if free else None)
+        elif op == TRIM:
+            trace.trims.append(len(trace))
+        elif op == STEP:
+            trace.steps.append(len(trace))
+        elif op == POOL_DELETED:
+            trace.deleted_pools[labels[3]] = len(trace)
+        elif op == ACCOUNT:
+            sign = -1 if "-" in size else 1
+            trace.account.append(AccountRow(name, sign * self._size(size.replace("-", "")), labels[0]))
+        elif (op or name or size) and op not in ("op", "action"):  # not an empty row, nor the header again
+            raise InputError(f"the op is {repr(op) if op else 'missing':.40}: write alloc, free or refused")
+
+    def may_be_cut(self, op: str, name: str, size: str, last_columns: list[str]) -> bool:
+        """For the last row of a file with no final newline. `last_columns` start with the one in which it ends."""
+        if op != FREE:
+            return last_columns[:1] == ["size"] or any(last_columns[1:])
+        # A free needs no size, but a wrong one gives the cut away.
+        for trace in filter(None, self.by_gpu.values()):
+            block = trace.blocks[-1]
+            if size and trace.ids[block] == name and self._size(size) not in (0, trace.sizes[block]):
+                raise InputError(f"id {name!r:.60} was allocated with {trace.sizes[block]:,} B, not {size}")
+        return False
+
+    def _size(self, cell: str) -> int:
+        if cell.isdecimal() and len(cell) < 16:
+            return int(cell)
+        text = cell.strip().removeprefix("'")
+        if not text:
+            raise InputError("the size is missing")
+        if scientific := _SCIENTIFIC.fullmatch(text):
+            if len(scientific["decimals"]) < int(scientific["power"]):
+                raise InputError(f"the size {text} has lost digits: format the column as whole numbers and save again")
+            return parse_size(text.replace(",", "."))
+        if re.fullmatch(rf"[1-9]\d{{0,2}}[{self._decimal_marks}]000", text):
+            raise InputError(f"the size {text} could be {text[:-4]} or {text[:-4]}000: save sizes without separators")
+        return parse_size(without_thousands(_ZERO_DECIMALS.sub("", text)))
+
+
+@lru_cache(1024)
+def _op(cell: str) -> str:
+    op = cell.strip().lower()
+    return RMM_OPS.get(op, op)
+
+
+@lru_cache(65_536)  # which also lets the blocks of a line share one string
+def _other_cells(where: str, allocator: str, stream: str, private_pool: str, free: str, gpu: str) -> _OtherCells:
+    numbered = re.fullmatch(r"(?:cuda:)?(\d{1,9})(?:[.,]0+)?", gpu.strip().lower() or "0")
+    labels = where.strip(), dashed(allocator), _handle(stream), _handle(private_pool)
+    return labels, free.strip(), int(numbered[1]) if numbered else gpu.strip()
+
+
+def _handle(cell: str) -> int:
+    """A stream or pool, given as a number, a pointer or a name. Only its identity matters."""
+    text = _ZERO_DECIMALS.sub("", cell.strip().lower())
+    if text in ("", "default") or _NULL_POINTER.fullmatch(text):
+        return 0
+    if re.fullmatch(r"[1-9][0-9]{0,19}|0x[0-9a-f]{1,16}", text):
+        return int(text, 0)
+    return int.from_bytes(text.encode())
 
 
 def write_trace(path: Path, trace: Trace, **after_event: Iterable[object]) -> None:
     """Each keyword is a further column, with a value for each event."""
-    labels = _labels_in_use([trace])
-    lines = _event_lines(trace, labels)
-    for values in after_event.values():
-        lines = [f"{line},{_cell(value)}" for line, value in zip(lines, values, strict=True)]
-    columns = [*OUR_COLUMNS, *labels, *after_event]
-    write_file(path, "\n".join([_line(*columns), *_with_other_rows(lines, trace, columns), ""]))
+    write_traces(path, {None: trace}, **after_event)
 
 
-def write_traces(path: Path, by_gpu: Mapping[int, Trace]) -> None:
-    """One GPU after another."""
-    labels = _labels_in_use(list(by_gpu.values()))
-    columns = [*OUR_COLUMNS, *labels]
-    parts = [_line(*columns, "gpu") + "\n"]
+def write_traces(path: Path, by_gpu: Mapping[Any, Trace], **after_event: Iterable[object]) -> None:
+    """One GPU after another, with only those optional columns that say something."""
+    in_use = set(OUR_COLUMNS)
     for gpu, trace in by_gpu.items():
-        lines = _with_other_rows(_event_lines(trace, labels), trace, columns)
-        parts.append(f",{gpu}\n".join([*lines, ""]))
-    write_file(path, "".join(parts))
+        in_use |= {name for name, column in _labels(trace).items() if any(column)}
+        in_use |= {name for _, row in _other_rows(trace) for name in row if row[name]}
+        in_use |= set() if gpu is None else {"gpu"}
+    columns = [name for name in COLUMNS if name in in_use]
+    parts = [_line(*columns, *after_event)]
+    for gpu, trace in by_gpu.items():
+        lines = _event_lines(trace, columns, gpu)
+        for values in after_event.values():
+            lines = [f"{line},{_cell(value)}" for line, value in zip(lines, values, strict=True)]
+        done = 0
+        for event, row in sorted(_other_rows(trace), key=lambda placed: placed[0]):
+            parts += [*lines[done:event], _line(*map((row | {"gpu": gpu}).get, [*columns, *after_event]))]
+            done = event
+        parts += lines[done:]
+    write_file(path, "\n".join([*parts, ""]))
 
 
-def _block_columns(trace: Trace) -> dict[str, Sequence[object]]:
-    return {
-        "stream": trace.streams,
-        "private_pool": trace.pools,
-        "allocator": trace.allocators,
-        "where": trace.where,
-        "free": [None] * len(trace.ids),  # only a refusal has it
-    }
+def _labels(trace: Trace) -> dict[str, Sequence[object]]:
+    return dict(zip(LABELS, (trace.where, trace.allocators, trace.streams, trace.pools), strict=True))
 
 
-def _between_events(trace: Trace) -> dict[int, list[dict[str, object]]]:
-    """The rows that are no events, by how many events came before them."""
-    rows: dict[int, list[dict[str, object]]] = defaultdict(list)
-    for event in trace.steps:
-        rows[event].append({"op": STEP})
-    for event in trace.trims:
-        rows[event].append({"op": TRIM})
-    for refusal in trace.failures:
-        rows[refusal.event].append({"op": REFUSED, "free": refusal.free_bytes, **asdict(refusal)})
-    return rows
-
-
-def _labels_in_use(traces: list[Trace]) -> list[str]:
-    """The optional columns that say something."""
-    in_use = set()
-    for trace in traces:
-        in_use |= {name for name, column in _block_columns(trace).items() if any(column)}
-        for rows in _between_events(trace).values():
-            in_use |= {name for row in rows for name in row if row[name]}
-    return [name for name in _block_columns(Trace()) if name in in_use]
-
-
-def _event_lines(trace: Trace, labels: list[str]) -> list[str]:
+def _event_lines(trace: Trace, columns: list[str], gpu: int | None) -> list[str]:
     """Many blocks share their size and labels, so each such ending is made into text once."""
-    columns, ending = _block_columns(trace), cache(_line)
-    blanks = "," * len(labels)
+    values = {"size": trace.sizes, **_labels(trace), "gpu": repeat(gpu)}
+    endings = list(map(cache(_line), *(values.get(name, repeat(None)) for name in columns[2:])))
+    blanks = _line("", *map({"gpu": gpu}.get, columns[3:]))
     ids, sizes = list(map(_cell, trace.ids)), trace.sizes
-    endings = list(map(ending, sizes, *(columns[name] for name in labels)))
     return [
         f"{ALLOC},{ids[block]},{endings[block]}" if allocates else f"{FREE},{ids[block]},{sizes[block]}{blanks}"
         for allocates, block in trace.events()
     ]
 
 
-def _with_other_rows(event_lines: list[str], trace: Trace, columns: list[str]) -> list[str]:
-    lines, done = [], 0
-    for event, rows in sorted(_between_events(trace).items()):
-        lines += event_lines[done:event]
-        lines += [_line(*map(row.get, columns)) for row in rows]
-        done = event
-    return lines + event_lines[done:]
+def _other_rows(trace: Trace) -> Iterator[tuple[int, dict[str, object]]]:
+    """The rows that are no events, each with how many events came before it."""
+    for cause, size, where in trace.account:
+        yield 0, {"op": ACCOUNT, "id": cause, "size": size, "where": where}
+    for event in trace.steps:
+        yield event, {"op": STEP}
+    for pool, event in trace.deleted_pools.items():
+        yield event, {"op": POOL_DELETED, "private_pool": pool}
+    for event in trace.trims:
+        yield event, {"op": TRIM}
+    for failure in trace.failures:
+        yield failure.event, {"op": REFUSED, "free": failure.free_bytes, **vars(failure)}
 
 
 def _line(*values: object) -> str:
@@ -172,9 +253,9 @@ def _line(*values: object) -> str:
 
 def _cell(value: object) -> str:
     text = "" if value is None else str(value)
-    return text if text.isalnum() or not text else _escaped(text)
+    return text if text.isalnum() or not text else _escaped(value)
 
 
 @lru_cache(4096)
-def _escaped(text: str) -> str:
-    return csv_bytes([text], []).decode().removesuffix("\n")
+def _escaped(value: object) -> str:
+    return csv_bytes(["x"], [[value]]).decode().removeprefix("x\n").removesuffix("\n")

@@ -1,0 +1,248 @@
+"""What every allocator is built from: the GPU's memory, segments of it, and the blocks and gaps in those."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Callable, Mapping
+from heapq import heappop, heappush
+
+from .errors import OutOfMemory
+from .sizes import MiB, round_up
+
+UNLIMITED = 1 << 61
+
+# The driver reserves addresses downwards, 32 MiB at a time, and first tries the unused ends of the newest reservations.
+ALIGNMENT, RESERVATION, ENDS_TRIED = 2 * MiB, 32 * MiB, 32
+RANGE_SPACING = 1 << 44
+
+
+class DeviceMemory:
+    """A GPU's physical memory, in regions that no segment spans. Pages are remapped, so a region never fragments."""
+
+    def __init__(self, regions: list[int], placed: Mapping[int, list[int]] | None = None) -> None:
+        """`placed` has addresses that the driver really gave, by size; they are handed out first."""
+        self.free = list(regions)
+        self.used = 0
+        self.smallest_failed = UNLIMITED  # the smallest GPU on which one of the failed requests would have succeeded
+        self._mapped = [0] * len(regions)
+        self._placed = {size: deque(addresses) for size, addresses in (placed or {}).items()}
+        self._highest = 1 << 60
+        self._lowest = min(map(min, self._placed.values()), default=self._highest) // RESERVATION * RESERVATION
+        self._unused_ends: deque[range] = deque(maxlen=ENDS_TRIED)
+
+    def take(self, size: int, count: int = 1) -> int:
+        """Charge equal segments, each to the first region that has enough free. Returns the last region used."""
+        for region, free in enumerate(self.free):
+            here = min(count, free // size)
+            self.give(-here * size, region)
+            count -= here
+            if not count:
+                return region
+        raise self._failure(size)
+
+    def give(self, size: int, region: int) -> None:
+        self.free[region] += size
+        self.used -= size
+
+    def map(self, size: int) -> None:
+        """Charge loose pages, which can come from several regions. A negative size gives pages back."""
+        if size > sum(self.free):
+            raise self._failure(size)
+        for region, free in enumerate(self.free):
+            here = max(min(size, free), -self._mapped[region])
+            self.give(-here, region)
+            self._mapped[region] += here
+            size -= here
+
+    def stretch(self, size: int) -> None:
+        """Grow by as little as lets a segment in."""
+        self.free[0] = max(self.free[0], size)
+
+    def place(self, size: int) -> int:
+        """The address of a new segment, which matters to the pools that break ties by address."""
+        if self._placed.get(size):
+            return self._placed[size].popleft()
+        size = round_up(size, ALIGNMENT)
+        for index, unused in enumerate(self._unused_ends):
+            if size <= len(unused):
+                self._unused_ends[index] = unused[size:]
+                if size == len(unused):
+                    del self._unused_ends[index]
+                return unused.start
+        end = self._lowest
+        self._lowest -= round_up(size, RESERVATION)
+        if size % RESERVATION:
+            self._unused_ends.appendleft(range(self._lowest + size, end))
+        return self._lowest
+
+    def place_range(self, page: int) -> int:
+        """The start of a new address range, on a page boundary and above all that came before."""
+        self._highest += RANGE_SPACING
+        return round_up(self._highest, page)
+
+    def _failure(self, size: int) -> OutOfMemory:
+        self.smallest_failed = min(self.smallest_failed, self.used + size)
+        return OutOfMemory(size)
+
+
+class Segments:
+    """A pool's segment sizes by address. `watcher` hears of each change, with a size of 0 for one that goes."""
+
+    def __init__(self, watcher: Callable[[int, int], object] = lambda start, size: None) -> None:
+        self.sizes: dict[int, int] = {}
+        self.total_bytes = 0
+        self.watcher = watcher
+
+    def add(self, start: int, size: int) -> None:
+        self.sizes[start] = size
+        self.total_bytes += size
+        self.watcher(start, size)
+
+    def remove(self, start: int) -> int:
+        size = self.sizes.pop(start)
+        self.total_bytes -= size
+        self.watcher(start, 0)
+        return size
+
+    def map(self, start: int, size: int) -> None:
+        """Add pages, which make one segment with those that they touch."""
+        if start + size in self.sizes:
+            size += self.remove(start + size)
+        below = self.around(start - 1)
+        if below is None:
+            self.add(start, size)
+        else:
+            self.add(below, self.remove(below) + size)
+
+    def unmap(self, start: int, size: int) -> None:
+        """Remove pages, which may cut their segment in two."""
+        first = self.around(start)
+        if first is None:
+            return
+        end = first + self.remove(first)
+        if first < start:
+            self.add(first, start - first)
+        if start + size < end:
+            self.add(start + size, end - start - size)
+
+    def around(self, address: int) -> int | None:
+        """The start of the segment in which an address lies."""
+        if address in self.sizes:
+            return address
+        return next((start for start, size in self.sizes.items() if start <= address < start + size), None)
+
+
+class Span:
+    """An allocated block, a free gap or a hole of unmapped addresses, linked to its neighbours in the segment."""
+
+    __slots__ = ("after", "before", "free", "free_list", "rank", "size", "start")
+    rank: int  # among equal gaps, the lowest is taken first
+
+    def __init__(
+        self, start: int, size: int, free_list: FreeList, before: Span | None = None, after: Span | None = None
+    ) -> None:
+        self.start = start
+        self.size = size
+        self.free_list = free_list
+        self.before = before
+        self.after = after
+        self.free = False
+
+    @property
+    def end(self) -> int:
+        return self.start + self.size
+
+    @property
+    def is_whole_segment(self) -> bool:
+        return self.before is None and self.after is None
+
+    def split(self, size: int) -> Span:
+        """Keep the first `size` bytes, and return the rest."""
+        after = self.after
+        rest = self.after = Span(self.start + size, self.size - size, self.free_list, self, after)
+        if after is not None:
+            after.before = rest
+        self.size = size
+        return rest
+
+    def cut_out(self, start: int, size: int, leftover: Callable[[Span], object]) -> Span:
+        """The part at `start`. What lies on either side of it goes to `leftover`."""
+        part = self
+        if self.start < start:
+            part = self.split(start - self.start)
+            leftover(self)
+        if size < part.size:
+            leftover(part.split(size))
+        return part
+
+    def absorb(self, neighbour: Span) -> None:
+        self.size += neighbour.size
+        if neighbour is self.after:
+            self.after = after = neighbour.after
+            if after is not None:
+                after.before = self
+        else:
+            self.start = neighbour.start
+            self.before = before = neighbour.before
+            if before is not None:
+                before.after = self
+
+    def absorb_gaps(self) -> None:
+        """Grow over the gap on either side, which leaves its free list."""
+        for neighbour in self.before, self.after:
+            if neighbour is not None and neighbour.free:
+                neighbour.free_list.remove(neighbour)
+                self.absorb(neighbour)
+
+
+class FreeList:
+    """The gaps that one class of requests may take, searched by best fit."""
+
+    __slots__ = ("_added", "_by_age", "_gaps", "_ranks", "_sizes", "private")
+
+    def __init__(self, by_age: bool, private: bool = False) -> None:
+        self.private = private  # a CUDA graph's pool, which gives nothing back while it exists
+        self._by_age = by_age
+        self._added = 0
+        self._gaps: dict[int, Span] = {}  # by rank
+        # An index into `_gaps`. It keeps the entries of removed gaps until a search meets them, which is cheaper.
+        self._sizes: list[int] = []
+        self._ranks: dict[int, list[int]] = {}  # a heap for each size
+
+    def add(self, gap: Span) -> None:
+        self._added += 1
+        gap.free = True
+        gap.rank = rank = self._added if self._by_age else gap.start
+        self._gaps[rank] = gap
+        size = gap.size
+        if size in self._ranks:
+            heappush(self._ranks[size], rank)
+        else:
+            self._ranks[size] = [rank]
+            insort(self._sizes, size)
+
+    def remove(self, gap: Span) -> None:
+        gap.free = False
+        del self._gaps[gap.rank]
+
+    def take(self, minimum: int, below: int = UNLIMITED * 2) -> Span | None:
+        """Remove and return the smallest gap of at least `minimum` bytes, if it is smaller than `below`."""
+        sizes = self._sizes
+        index = bisect_left(sizes, minimum)
+        while index < len(sizes) and (size := sizes[index]) < below:
+            ranks = self._ranks[size]
+            gap = self._gaps.get(heappop(ranks))
+            if not ranks:
+                del self._ranks[size], sizes[index]
+            if gap is not None and gap.size == size:
+                self.remove(gap)
+                return gap
+        return None
+
+    def gaps(self, minimum: int) -> list[Span]:
+        """Every gap of at least `minimum` bytes, smallest first."""
+        found = list(iter(lambda: self.take(minimum), None))
+        for gap in found:
+            self.add(gap)
+        return found
