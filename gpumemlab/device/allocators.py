@@ -1,80 +1,346 @@
-"""What each allocator is and needs. Nothing else tells allocators apart by name."""
+"""The allocators, one class each. A new class in this file is offered everywhere under its name.
+
+Each imports its library when it is made, which happens only in a process that uses the GPU.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+import weakref
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator
+import psutil
+from pydantic import BeforeValidator, PlainSerializer
 
+from ..model.errors import InputError, OutOfMemory, Skipped
 from ..model.names import known_name
-from . import calls
+
+CUDA_OUT_OF_MEMORY = 2
+ALLOCATORS: dict[str, type[Allocator]] = {}
 
 
-@dataclass(frozen=True)
 class Allocator:
-    name: str
-    colour: str  # colour-blind-safe, and the same in every plot
-    open: Callable[[], calls.Calls]  # in a worker, on its current GPU
-    module: str = "cupy"  # must be installed
-    environment: Mapping[str, str] = field(default_factory=dict)  # must be set before its first use in a process
-    attribute: str | None = None  # the CUDA device attribute that says whether a GPU has it
-    pool: Literal["cupy", "torch"] | None = None  # the library whose pool it is in a user's program
-    host: bool = False  # it takes the host's memory, not the GPU's
-    may_fill: bool = True  # taking all that it gives harms nothing
-    only_when_named: bool = False  # on a real GPU
+    """An allocator to measure. Subclass it with `allocate` and `free`, and give the class wherever a name goes.
 
-    def shares_process_with(self, other: Allocator) -> bool:
-        return all(other.environment.get(variable, value) == value for variable, value in self.environment.items())
+    It is made without arguments, in the worker process. `self.gpu` is a handle to take memory from, also in `__init__`.
+    """
+
+    gpu: Any
+    name: ClassVar[str]  # by default the class's own, in lower case
+
+    module: ClassVar[str] = "cupy"  # must be installed
+    environment: ClassVar[dict[str, str]] = {}  # must be set before its first use in a process
+    attribute: ClassVar[str | None] = None  # the CUDA device attribute that says whether a GPU has it
+    pool: ClassVar[Literal["cupy", "torch"] | None] = None  # the library whose pool it is in a user's program
+    host: ClassVar[bool] = False  # it takes the host's memory, not the GPU's
+    may_fill: ClassVar[bool] = True  # taking all that it gives harms nothing
+    frees_at_sync: ClassVar[bool] = False  # free memory shows a free only after the GPU is synchronised
+    only_when_named: ClassVar[bool] = False  # experiments on a real GPU leave it out by default
+    has_model: ClassVar[bool] = False  # a profile can hold its rules, for the simulator and for predictions
+
+    def __init_subclass__(cls, has_model: bool = False) -> None:
+        cls.name = vars(cls).get("name", cls.__name__.lower())
+        cls.has_model = has_model  # not inherited, as a subclass follows rules of its own
+        if cls.__module__ == __name__ and not cls.name.startswith("_"):
+            ALLOCATORS[cls.name] = cls
+
+    def allocate(self, size: int) -> int:
+        """Return the address of a new block, or raise `gpumemlab.OutOfMemory`."""
+        raise InputError(f"the allocator {self.name} needs a method allocate(self, size)")
+
+    def free(self, address: int) -> None:
+        """Take back a block."""
+        raise InputError(f"the allocator {self.name} needs a method free(self, address)")
+
+    def trim(self) -> None:
+        """Give back what is cached."""
+
+    @classmethod
+    def shares_process_with(cls, other: type[Allocator]) -> bool:
+        return all(other.environment.get(variable, value) == value for variable, value in cls.environment.items())
+
+    @classmethod
+    def open(cls) -> Any:  # TRANSITION
+        from . import calls
+
+        names = {"async": "malloc_async", "cupy-pool": "cupy_pool", "torch": "torch_pool"}
+        return getattr(calls, names.get(cls.name, cls.name.replace("-", "_")))()
+
+    colour = "#0072b2"  # TRANSITION
 
 
-_TABLE = [
-    Allocator("malloc", "#0072b2", calls.malloc),
-    Allocator("managed", "#d55e00", calls.managed, attribute="ManagedMemory", may_fill=False, only_when_named=True),
-    Allocator("async", "#009e73", calls.malloc_async, attribute="MemoryPoolsSupported"),
-    Allocator("pinned", "#cc79a7", calls.pinned, host=True, may_fill=False),
-    Allocator("cupy-pool", "#e69f00", calls.cupy_pool, pool="cupy"),
-    Allocator(
-        "torch",
-        "#56b4e9",
-        calls.torch_pool,
-        module="torch",
-        environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"},
-        pool="torch",
-    ),
-    Allocator(
-        "torch-expandable",
-        "#332288",
-        calls.torch_expandable,
-        module="torch",
-        environment={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
-        pool="torch",
-    ),
-]
-ALLOCATORS = {allocator.name: allocator for allocator in _TABLE}
+class _CudaAllocator(Allocator):
+    def __init__(self) -> None:
+        import cupy
+
+        self.cuda, self.runtime = cupy.cuda, cupy.cuda.runtime
 
 
-def allocator_name(name: object) -> str:
-    return known_name("allocator", name, ALLOCATORS)
+class Malloc(_CudaAllocator, has_model=True):
+    """cudaMalloc."""
+
+    def allocate(self, size: int) -> int:
+        return self.runtime.malloc(size)
+
+    def free(self, address: int) -> None:
+        self.runtime.free(address)
+
+
+class Managed(Malloc, has_model=True):
+    """cudaMallocManaged. Oversubscribing it can hang a GPU, so half of what was free stays free."""
+
+    attribute = "ManagedMemory"
+    may_fill = False
+    only_when_named = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._half = self.runtime.memGetInfo()[0] // 2
+        self._budget = _Budget(self._half)
+
+    def allocate(self, size: int) -> int:
+        self._budget.require(size)
+        if self.runtime.memGetInfo()[0] - size < self._half:  # rounding costs more than the budget sees
+            raise OutOfMemory(size)
+        address = self._budget.charge(self.runtime.mallocManaged(size), size)
+        self.runtime.memset(address, 0, size)  # untouched managed memory may have no pages behind it
+        self.runtime.deviceSynchronize()
+        return address
+
+    def free(self, address: int) -> None:
+        self._budget.refund(address)
+        super().free(address)
+
+
+class Async(_CudaAllocator, has_model=True):
+    """cudaMallocAsync, whose pool gives its cache back at each synchronisation."""
+
+    attribute = "MemoryPoolsSupported"
+    frees_at_sync = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory_pool = self.runtime.deviceGetDefaultMemPool(self.runtime.getDevice())
+        self._streams: dict[int, Any] = {}
+
+    def allocate(self, size: int) -> int:
+        stream = self.cuda.get_current_stream()
+        address = self.runtime.mallocFromPoolAsync(size, self.memory_pool, stream.ptr)
+        self._streams[address] = stream
+        return address
+
+    def free(self, address: int) -> None:
+        self.runtime.freeAsync(address, self._streams.pop(address).ptr)
+
+    def trim(self) -> None:
+        self.runtime.deviceSynchronize()
+        self.runtime.memPoolTrimTo(self.memory_pool, 0)
+
+
+class AsyncRetained(Async):
+    """cudaMallocAsync from a pool of its own, which keeps up to `release_threshold` bytes at a synchronisation."""
+
+    name = "async-retained"
+    only_when_named = True
+    release_threshold = 2**64 - 1
+
+    def __init__(self) -> None:
+        super().__init__()
+        runtime = self.runtime
+        properties = runtime.MemPoolProps(
+            runtime.cudaMemAllocationTypePinned,
+            runtime.cudaMemHandleTypeNone,
+            runtime.cudaMemLocationTypeDevice,
+            runtime.getDevice(),
+        )
+        self.memory_pool = runtime.memPoolCreate(properties)
+        weakref.finalize(self, runtime.memPoolDestroy, self.memory_pool)
+        runtime.memPoolSetAttribute(self.memory_pool, runtime.cudaMemPoolAttrReleaseThreshold, self.release_threshold)
+
+
+class Pinned(_CudaAllocator, has_model=True):
+    """cudaHostAlloc. Page-locked memory cannot be swapped out, so it takes at most a quarter of what is available."""
+
+    host = True
+    may_fill = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._budget = _Budget(psutil.virtual_memory().available // 4)
+
+    def allocate(self, size: int) -> int:
+        self._budget.require(size)
+        return self._budget.charge(self.runtime.hostAlloc(size, 0), size)
+
+    def free(self, address: int) -> None:
+        self._budget.refund(address)
+        self.runtime.freeHost(address)
+
+
+class CupyPool(_CudaAllocator, has_model=True):
+    """CuPy's memory pool."""
+
+    name = "cupy-pool"
+    pool = "cupy"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.memory_pool = self.cuda.MemoryPool()
+        self._blocks: dict[int, Any] = {}
+
+    def allocate(self, size: int) -> int:
+        block = self.memory_pool.malloc(size)
+        self._blocks[block.ptr] = block
+        return block.ptr
+
+    def free(self, address: int) -> None:
+        del self._blocks[address]  # a block goes back to the pool with its last reference
+
+    def trim(self) -> None:
+        self.memory_pool.free_all_blocks()
+
+
+class Torch(_CudaAllocator, has_model=True):
+    """PyTorch's caching allocator, with its default settings."""
+
+    module = "torch"
+    pool = "torch"
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ordinal = self.runtime.getDevice()
+        try:
+            import torch
+
+            torch.cuda.set_device(self._ordinal)
+        except Exception as error:  # a build without CUDA raises AttributeError or AssertionError
+            raise Skipped(f"this PyTorch cannot use the GPU ({error})") from None
+        self.torch = torch.cuda
+
+    def allocate(self, size: int) -> int:
+        return self.torch.caching_allocator_alloc(size, self._ordinal, self.cuda.get_current_stream().ptr)
+
+    def free(self, address: int) -> None:
+        self.torch.caching_allocator_delete(address)
+
+    def trim(self) -> None:
+        self.torch.empty_cache()
+
+
+class TorchExpandable(Torch, has_model=True):
+    """PyTorch's caching allocator with expandable segments."""
+
+    name = "torch-expandable"
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Where PyTorch has no expandable segments it only warns, and goes on with ordinary ones.
+        self.free(self.allocate(1))
+        expands = any(segment.get("is_expandable") for segment in self.torch.memory_snapshot())
+        self.trim()
+        if not expands:
+            raise Skipped("this PyTorch has no expandable segments on this system, or was started without them")
+
+
+class RmmPool(_CudaAllocator):
+    """RMM's pool over cudaMalloc. It starts empty, and gives memory back only when none of its blocks is allocated."""
+
+    name = "rmm-pool"
+    module = "rmm"
+    only_when_named = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        import rmm
+
+        self._rmm = rmm
+        self._blocks: dict[int, tuple[int, Any]] = {}
+        self.trim()
+
+    def allocate(self, size: int) -> int:
+        stream = self._rmm.pylibrmm.stream.Stream(self.cuda.get_current_stream())
+        address = self.memory_pool.allocate(size, stream)
+        self._blocks[address] = size, stream
+        return address
+
+    def free(self, address: int) -> None:
+        self.memory_pool.deallocate(address, *self._blocks.pop(address))
+
+    def trim(self) -> None:
+        if not self._blocks:
+            self.memory_pool = self._rmm.mr.PoolMemoryResource(self._rmm.mr.CudaMemoryResource(), initial_pool_size=0)
+
+
+class _Budget:
+    """A limit on the bytes that are allocated at once."""
+
+    def __init__(self, size: int) -> None:
+        self._left = size
+        self._sizes: dict[int, int] = {}
+
+    def require(self, size: int) -> None:
+        if size > self._left:
+            raise OutOfMemory(size)
+
+    def charge(self, address: int, size: int) -> int:
+        self._sizes[address] = size
+        self._left -= size
+        return address
+
+    def refund(self, address: int) -> None:
+        self._left += self._sizes.pop(address)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether this is how CuPy, RMM, PyTorch or CUDA itself reports a failed allocation."""
+    from_a_library = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return from_a_library or getattr(error, "status", None) == CUDA_OUT_OF_MEMORY
+
+
+Choice = str | type[Allocator]
+
+
+def allocator_class(choice: object) -> type[Allocator]:
+    """Return the class for one of our names, or the user's own class."""
+    if isinstance(choice, str):
+        return ALLOCATORS[known_name("allocator", choice, ALLOCATORS)]
+    if not (isinstance(choice, type) and issubclass(choice, Allocator)):
+        raise InputError(f"an allocator is a name, or a subclass of gpumemlab.Allocator itself, not {choice!r:.60}")
+    if ALLOCATORS.get(choice.name, choice) is not choice:
+        raise InputError(f"gpumemlab has an allocator named {choice.name}: give {choice.__name__} another `name`")
+    return choice
+
+
+def allocator_name(choice: object) -> str:
+    """Return the name of an allocator for a prediction, which only one with a model can have."""
+    allocator = allocator_class(choice)
+    if not allocator.has_model:
+        raise InputError(
+            f"cannot predict: there is no model of {allocator.name}. Measure it instead, with gpumemlab.gpu() "
+            "or the allocator-comparison notebook"
+        )
+    return allocator.name
 
 
 AllocatorName = Annotated[str, BeforeValidator(allocator_name)]
+AllocatorChoice = Annotated[Any, BeforeValidator(allocator_class), PlainSerializer(attrgetter("name"), return_type=str)]
 
 
-def modules_for(names: Iterable[str]) -> list[str]:
-    """What a worker should import while it waits for its turn."""
-    return list(dict.fromkeys(ALLOCATORS[name].module for name in names))
+def modules_for(names: Iterable[str]) -> list[str]:  # TRANSITION
+    return list(dict.fromkeys(allocator_class(name).module for name in names))
 
 
-def process_groups(names: Iterable[str]) -> list[list[str]]:
-    """The allocators, in as few processes as their environments allow."""
-    groups: list[list[str]] = []
-    for name in names:
+def process_groups(choices: Iterable[Choice]) -> list[list[Any]]:
+    """Divide allocators among as few processes as their environments allow."""
+    groups: list[list[Any]] = []
+    for choice in choices:
         for group in groups:
-            if all(ALLOCATORS[name].shares_process_with(ALLOCATORS[other]) for other in group):
-                group.append(name)
+            if all(allocator_class(choice).shares_process_with(allocator_class(other)) for other in group):
+                group.append(choice)
                 break
         else:
-            groups.append([name])
+            groups.append([choice])
     return groups

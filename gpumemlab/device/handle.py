@@ -1,246 +1,386 @@
-"""The `gpu` handle: a GPU to try things on by hand."""
+"""The handle: the one interface to a GPU, for experiments, users' functions and users' allocators."""
 
 from __future__ import annotations
 
-import sys
+import operator
+import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, cast
 
-from pydantic import PositiveFloat
-
-from ..model.errors import InputError, OutOfMemory, Skipped, unknown
+from ..model.errors import Disturbed, InputError, OutOfMemory, RunError, Skipped
+from ..model.names import known_name
 from ..model.rules import Rules
-from ..model.schema import Schema
-from ..model.sizes import parse_count
+from ..model.sizes import MAX_BYTES, format_size, parse_count, parse_size
 from ..model.trace import Trace
-from . import by_hand
-from .allocators import ALLOCATORS, allocator_name
-from .base import Limit
-from .blocks import Block, blocks_to_free, positive_size
-from .session import TIMEOUT_SECONDS, Session
-from .steps import heap_limit
-from .steps.heap_limit import MAX_THREADS
-from .targets import Target, resolve
+from .allocators import Allocator, Choice, allocator_class, is_out_of_memory
+from .backends.base import Backend, Limit
+from .devices import DeviceInfo
+from .probes.largest import take_largest
+from .sharing import DISTURBED, retry_if_disturbed
 
-T = TypeVar("T")
 HEAP = "heap"  # the allocator of a block that a kernel took
-PATIENCE_SECONDS = 15  # a longer wait for the GPU is explained
+MAX_THREADS = 4_194_304
+MAX_STREAMS = 1024
+_serial_numbers = count(secrets.randbits(48))  # so that one worker's block is never taken for another's
 
 
-class _Options(Schema):
-    allow_fill: bool
-    timeout: PositiveFloat
+@dataclass(slots=True, unsafe_hash=True)
+class Block:
+    address: int
+    size: int
+    allocator: str
+    stream: int
+    serial: int
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `gpu.run` found."""
+
+    value: Any
+    used_bytes: int  # the fall in free memory
+    seconds: float | None  # None on the simulator
 
 
 class GPU:
-    """What `gpumemlab.gpu` gives. A size is a number of bytes, or text such as "1.5 GiB"."""
+    """A GPU, real or simulated. A size is a number of bytes, or text such as "1.5 GiB".
 
-    def __init__(self, target: Target, allow_fill: bool, timeout: float) -> None:
-        self.name, self.simulated = target.name, target.simulated
-        self.origin = "simulated" if target.simulated else "measured"
-        self.allocators = target.allocators()
-        self.trace = Trace(device=target.spec)
-        self._target = target
-        self._session = Session(
-            target, allow_fill=allow_fill, timeout=timeout, preload=[by_hand.__name__], progress=self._explain_wait
-        )
-        self._live: dict[Block, int | None] = {}  # with each one's id in the trace
-        self._used_allocators: set[str] = set()
-        self._peers: set[int] = set()
-        self._is_open = False
-        self._began = self._ended = 0.0
-        self._explain_at = float("inf")
+    An allocator is a name or a subclass of `gpumemlab.Allocator`. Left out, it is "malloc", or within a `scope` that
+    scope's.
+    """
 
-    def __enter__(self) -> Self:
-        if self._began:
-            raise InputError("a handle opens once: write `with gpumemlab.gpu() as gpu:` again for a fresh one")
-        self._explain_at = time.perf_counter() + PATIENCE_SECONDS
-        self._session.__enter__()
-        self._is_open, self._began, self._explain_at = True, time.perf_counter(), float("inf")
-        try:
-            self.total_bytes = self._call(by_hand.total_bytes)
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
+    def __init__(self, backend: Backend, allocator: Choice = "malloc") -> None:
+        self._describe(backend.device)
+        self._backend, self.allocator = backend, allocator
+        self.startup, self.total_bytes = backend.startup, backend.startup.total_bytes
+        self._classes: dict[Choice | None, type[Allocator]] = {}
+        self._instances: dict[type[Allocator], Allocator] = {}
+        self._allocated: dict[int, tuple[Block, Allocator | None]] = {}  # by serial number
+        self._events: list[tuple[str, Any]] = []  # a Trace is made on demand, as it would double the cost of a call
+        self._start_bytes = self.backend.free_memory(allocator_class(allocator).host)
 
-    def __exit__(self, *exception: object) -> None:
-        self._is_open, self._ended = False, time.perf_counter()
-        self._session.__exit__()
+    def _describe(self, device: DeviceInfo) -> None:
+        self.device, self.name, self.simulated = device, device.name, device.simulated
+        self.origin = "simulated" if device.simulated else "measured"
 
-    def __repr__(self) -> str:
-        return f"<{self.name} ({self.origin}), {'open' if self._is_open else 'not open'}>"
+    @property
+    def backend(self) -> Backend:
+        """The context, made current if the process has several."""
+        if self._backend.peers:
+            self._backend.select()
+        return self._backend
 
-    def allocate(self, size: float | str, allocator: str = "malloc") -> Block:
-        """Raises OutOfMemory where the allocator refuses."""
-        size, allocator = positive_size(size), allocator_name(allocator)
-        try:
-            block = Block(self._call(by_hand.allocate, allocator, size), size, allocator)
-        except OutOfMemory:
-            self.trace.refuse(size, allocator=allocator)
-            raise
-        self._used_allocators.add(allocator)
-        number = len(self.trace.ids)
-        self._live[block] = number
-        self.trace.allocate(number, size, allocator=allocator)
-        return block
-
-    def free(self, blocks: Block | Iterable[Block]) -> None:
-        """One block, or several."""
-        self._require_open()
-        chosen = blocks_to_free(blocks, self._live)
-        outside = [(block.allocator, block.address) for block in chosen if block.allocator != HEAP]
-        in_heap = [block.address for block in chosen if block.allocator == HEAP]
-        self._call(by_hand.free, outside, in_heap)
-        for block in chosen:
-            number = self._live.pop(block)
-            if number is not None:
-                self.trace.free(number)
-
-    def free_memory(self, allocator: str = "malloc", *, on: int | str | None = None) -> int:
-        """The free bytes that the driver reports: the host's for `pinned`. `on` is one of `ordinals`."""
-        allocator = allocator_name(allocator)
-        gpu = self._target if on is None else self._sibling(on)
-        if gpu.ordinal == self._target.ordinal:
-            return self._call(by_hand.free_memory, allocator)
-        self._require_open()
-        if gpu.ordinal not in self._peers:
-            self._session.take_turn(gpu)
-            self._peers.add(gpu.ordinal)
-        return self._call(by_hand.free_memory_on, gpu, allocator)
+    @property
+    def allocators(self) -> list[str]:
+        """The names of the allocators that this GPU offers."""
+        return self.device.allocators()
 
     @property
     def ordinals(self) -> list[int]:
         """The N of cuda:N for each GPU of the machine, this one first."""
-        own = self._target.ordinal
-        return [own, *(gpu.ordinal for gpu in self._target.siblings() if gpu.ordinal != own)]
+        own = self.device.ordinal
+        return [own, *(gpu.ordinal for gpu in self.device.siblings() if gpu.ordinal != own)]
+
+    # Blocks
+
+    def allocate(self, size: float | str, allocator: Choice | None = None, stream: int = 0) -> Block:
+        """Return a new block, or raise OutOfMemory. `stream` is 0 for the current stream, or a number for another."""
+        if type(size) is not int or not 0 < size <= MAX_BYTES:
+            size = positive_size(size)
+        backend, kind = self.backend, self._classes.get(allocator) or self._class(allocator)
+        try:
+            instance = self._instances.get(kind) or self._instance(kind)
+            if not kind.host:
+                backend.before_taking(size)
+            if stream:
+                with self.stream(stream):
+                    address = instance.allocate(size)
+            else:
+                address = instance.allocate(size)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            self._events.append(("failed", Block(0, size, kind.name, stream, 0)))
+            raise OutOfMemory(size) from None
+        if type(address) is not int:
+            address = _as_address(address, kind)
+        block = Block(address, size, kind.name, stream, next(_serial_numbers))
+        self._allocated[block.serial] = block, instance
+        self._events.append(("allocate", block))
+        return block
+
+    def try_allocate(self, size: float | str, allocator: Choice | None = None) -> Block | None:
+        """Return a new block, or None if the allocation fails."""
+        try:
+            return self.allocate(size, allocator)
+        except OutOfMemory:
+            return None
+
+    def fits(self, size: float | str, allocator: Choice | None = None) -> bool:
+        """Allocate a block and free it again, and return whether that worked."""
+        block = self.try_allocate(size, allocator)
+        if block:
+            self.free(block)
+        return bool(block)
+
+    def free(self, blocks: Block | Iterable[Block]) -> None:
+        """Free one block or several. All are checked before any is freed."""
+        chosen = list(blocks) if isinstance(blocks, Iterable) else [blocks]
+        for block in chosen:
+            if not isinstance(block, Block):
+                raise InputError(f"free takes the blocks that allocate gave, not {block!r:.60}")
+            if block.serial not in self._allocated:
+                raise InputError(f"the block of {format_size(block.size)} is already freed, or is another handle's")
+        if len({block.serial for block in chosen}) < len(chosen):
+            raise InputError("a block is listed twice, and can be freed only once")
+        backend, in_heap = self.backend, []
+        for block in chosen:
+            block, instance = self._allocated.pop(block.serial)
+            if instance is None:
+                in_heap.append(block.address)
+            else:
+                instance.free(block.address)
+                self._events.append(("free", block))
+        if in_heap:
+            backend.heap_free(in_heap)
+
+    def free_all(self) -> None:
+        """Free every block of this handle, and trim."""
+        self.free(reversed(self.blocks))
+        self.trim()
 
     def trim(self) -> None:
-        """Make the pools give back what they have cached."""
-        self._call(by_hand.trim, self._used_allocators)
-        self.trace.trims.append(len(self.trace))
+        """Make the allocators that were used give back what they have cached."""
+        self.backend.select()
+        for kind, instance in self._instances.items():
+            instance.trim()
+            if not kind.has_model:
+                instance.gpu.trim()
+        self._events.append(("trim", None))
 
-    def require_fill(self) -> None:
-        """Raise Skipped where filling the GPU could harm someone: ask before a loop that would."""
-        self._call(by_hand.require_fill)
+    @property
+    def blocks(self) -> list[Block]:
+        """The blocks that are allocated now."""
+        return [block for block, _ in self._allocated.values()]
 
-    def limit(self, name: str) -> int:
-        """The "heap" limit, or the "stack" limit of each thread."""
-        return self._call(by_hand.limit, _limit_name(name))
+    @property
+    def trace(self) -> Trace:
+        """The allocations, frees, failed allocations and trims so far."""
+        trace, ids = Trace(device=self.device.spec), {}
+        for event, block in self._events:
+            if event == "allocate":
+                ids[block.serial] = len(ids)
+                trace.allocate(ids[block.serial], block.size, allocator=block.allocator, stream=block.stream)
+            elif event == "free":
+                trace.free(ids[block.serial])
+            elif event == "failed":
+                trace.refuse(block.size, allocator=block.allocator, stream=block.stream)
+            else:
+                trace.trims.append(len(trace))
+        return trace
 
-    def set_limit(self, name: str, size: float | str) -> int:
-        """Returns the limit as the driver rounded it. The first malloc in a kernel freezes the heap's."""
-        return self._call(by_hand.set_limit, _limit_name(name), positive_size(size))
+    def play(self, trace: Trace, allocator: Choice | None = None) -> tuple[list[int], list[int]]:
+        """Make a trace's allocations and frees. Return each block's address, and the memory used after each event."""
+        blocks, used, start = [], [], self.free_memory(allocator)
+        for allocates, number in trace.events():
+            if allocates:
+                blocks.append(self.allocate(trace.sizes[number], allocator))
+            else:
+                self.free(blocks[number])
+            used.append(start - self.free_memory(allocator))
+        return [block.address for block in blocks], used
 
-    def launch(self) -> None:
-        """Run an empty kernel."""
-        self._call(by_hand.launch)
+    @contextmanager
+    def scope(self, allocator: Choice = "malloc", checked: bool = True) -> Iterator[GPU]:
+        """Give a handle whose default is this allocator, and all of whose memory is freed at the end.
 
-    def malloc_in_kernel(self, size: float | str, threads: int | str = 1) -> list[Block]:
-        """Each thread calls malloc once. Returns the blocks of those that got one."""
-        size = positive_size(size)
-        blocks = [Block(address, size, HEAP) for address in self._call(by_hand.malloc, _threads(threads), size)]
-        self._live |= dict.fromkeys(blocks)
-        return blocks
+        With `checked`, free memory must then be back at its start, or else the readings count as disturbed.
+        """
+        self.require(allocator)
+        scope = GPU(self.backend, allocator)
+        try:
+            yield scope
+        finally:
+            scope._close()
+        if checked and scope.used_memory():
+            raise Disturbed(DISTURBED)
 
-    def largest_block(self, allocator: str = "malloc") -> int:
-        """The largest request that would succeed now, to the byte. It trims the pools first."""
-        allocator = allocator_name(allocator)
-        if not ALLOCATORS[allocator].may_fill:
-            raise Skipped(f"taking all the {allocator} memory there is could stall the machine")
+    def _close(self) -> None:
+        self.free_all()
+        while self._instances:
+            kind, instance = self._instances.popitem()
+            if not kind.has_model:  # it ends with this handle, and so does the memory that it never gave back
+                instance.gpu._close()
+
+    # Readings
+
+    def free_memory(self, allocator: Choice | None = None, *, on: int | str | None = None) -> int:
+        """Return the free bytes that the driver reports, or the host's for "pinned". `on` is one of `ordinals`."""
+        if on is not None:
+            return self.peer(on).free_memory(allocator)
+        kind = self._class(allocator)
+        if kind.frees_at_sync:
+            self.synchronize()
+        return self.backend.free_memory(kind.host)
+
+    def used_memory(self) -> int:
+        """Return the fall in free memory since this handle or scope began."""
+        return self._start_bytes - self.free_memory()
+
+    def largest_block(self, allocator: Choice | None = None) -> int:
+        """Return the largest request that would succeed now, to the byte, after a `trim`."""
+        kind = self._class(allocator)
+        if not kind.may_fill:
+            raise Skipped(f"taking all the {kind.name} memory there is could stall the machine")
+        self.require_fill()
         self.trim()
-        return self._call(by_hand.largest_block, allocator)
 
-    def rules(self, allocator: str = "malloc") -> Rules:
-        """The allocator's granule, page and other rules, measured in a process of their own."""
-        allocator = allocator_name(allocator)
-        self._start_step()
-        return self._session.fresh(by_hand.rules, allocator)
+        def measure() -> int:
+            with self.scope(kind) as scope:
+                return take_largest(scope).size
+
+        return retry_if_disturbed(self, measure)
+
+    def rules(self, allocator: Choice | None = None) -> Rules:
+        """Return the allocator's granularity, page size and other rules, measured in a process of their own."""
+        kind = allocator_class(allocator or self.allocator)
+        if not kind.has_model:
+            raise Skipped(f"there is no model of {kind.name}: measure its costs with gpumemlab.allocation_sweep")
+        return self._backend.ask_caller("rules", kind)
 
     def least_heap(self, size: float | str, threads: int | str = 1) -> int:
-        """The least heap limit at which each thread gets its block, tried in processes of their own."""
-        size, threads = positive_size(size), _threads(threads)
-        self._start_step()
-        self._session.prepare(heap_limit.PROCESSES)
-        survey = heap_limit.measure_heap(self._session, threads, size)
-        if not survey.least:
-            raise Skipped(survey.skipped["least limit"])
-        return survey.least.limit
+        """Return the smallest heap limit at which each thread gets its block, tried in processes of their own."""
+        return self._backend.ask_caller("least_heap", positive_size(size), _threads(threads))
 
-    def save(
-        self,
-        out: str | Path = "results",
-        *,
-        findings: Mapping[str, Any] | None = None,
-        tables: Mapping[str, Any] | None = None,
-        summary: str | Iterable[str] = (),
-        figures: Mapping[str, Any] | None = None,
-        parameters: Mapping[str, Any] | None = None,
-        name: str | None = None,
-    ) -> Path:
-        """Store a result in a new folder under `out`, inside the block or after it.
+    # Kernels
 
-        `tables` are DataFrames or lists of rows, and `figures` are matplotlib figures or axes, each by name.
-        `name` is the experiment's, and defaults to the notebook's.
-        """
-        from .own_result import OwnResult
+    def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Run:
+        """Call `function(gpu, ...)` in the worker process, where it may use CuPy, PyTorch or RMM on a real GPU."""
+        if not callable(function):
+            raise InputError(f"run takes a function, as in gpu.run(experiment, 400), not {function!r:.60}")
+        self.synchronize()
+        before, start = self.backend.free_memory(), time.perf_counter()
+        value = function(self, *arguments, **keywords)
+        self.synchronize()
+        seconds = None if self.simulated else time.perf_counter() - start
+        return Run(value, before - self.backend.free_memory(), seconds)
 
-        if not self._began:
-            self._require_open()
-        seconds = (self._ended or time.perf_counter()) - self._began
-        result = OwnResult(name, findings, tables, summary, figures, parameters)
-        return result.save(out, self._target, self._session.versions, seconds)
+    def synchronize(self) -> None:
+        """Wait for all work on the GPU."""
+        self.backend.synchronize()
 
-    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
-        self._start_step()
-        return self._session.kept(function, *arguments)
+    def stream(self, number: int) -> AbstractContextManager[Any]:
+        """Return the stream of this number, for a `with` block. On a real GPU it is a `cupy.cuda.Stream`."""
+        if number not in range(MAX_STREAMS):
+            raise InputError(f"a stream is a number from 0 to {MAX_STREAMS - 1}, not {number!r:.60}")
+        return self.backend.stream(number)
 
-    def _start_step(self) -> None:
-        """Each step has its own deadline, so a person may think between two for as long as they like."""
-        self._require_open()
-        self._session.restart_clock()
+    def limit(self, name: str) -> int:
+        """Return the "heap" limit, or the "stack" limit of each thread."""
+        return self.backend.limit(_limit_name(name))
 
-    def _require_open(self) -> None:
-        if self._is_open:
-            return
-        if self._ended:
-            raise InputError("this handle's `with` block has ended and its memory is freed: move the call into it")
-        raise InputError("the handle is not open: write `with gpumemlab.gpu() as gpu:` and use it in that block")
+    def set_limit(self, name: str, size: float | str) -> int:
+        """Set a limit, and return it as the driver rounded it."""
+        if _limit_name(name) == "heap" and self._backend.heap_exists:
+            raise RunError("the heap limit cannot change after a kernel has called malloc: set it first")
+        self.backend.set_limit(_limit_name(name), positive_size(size))
+        return self.limit(name)
 
-    def _sibling(self, ordinal: int | str) -> Target:
-        gpus = {f"cuda:{gpu.ordinal}": gpu for gpu in self._target.siblings()}
-        name = "cuda:" + str(ordinal).strip().lower().removeprefix("cuda:")
-        if name not in gpus:
-            raise InputError(f"there is no GPU {ordinal!r}: choose from {', '.join(gpus)}")
-        return gpus[name]
+    def launch(self, calls_malloc: bool = False) -> None:
+        """Run an empty kernel, from a module without or with a call to malloc."""
+        self.backend.launch(calls_malloc)
 
-    def _explain_wait(self, share: float, text: str) -> None:
-        if time.perf_counter() > self._explain_at:
-            print(f"gpumemlab is {text}, such as another notebook's open `with` block.", file=sys.stderr)
-            self._explain_at = float("inf")
+    def malloc_in_kernel(self, size: float | str, threads: int | str = 1, in_order: bool = False) -> list[Block]:
+        """Have each thread call malloc once, and return the blocks of those that got one."""
+        size = positive_size(size)
+        addresses = self.backend.heap_allocate(_threads(threads), size, in_order)
+        self._backend.heap_exists = True
+        blocks = [Block(address, size, HEAP, 0, next(_serial_numbers)) for address in addresses]
+        self._allocated |= {block.serial: (block, None) for block in blocks}
+        return blocks
+
+    def plan_fft(self, length: int, batch: int, keep: bool = False) -> int:
+        """Return the workspace of a complex64 cuFFT plan, in bytes. With `keep` it stays allocated."""
+        return self.backend.plan_fft(length, batch, keep)
+
+    # Other GPUs and other processes
+
+    def peer(self, ordinal: int | str) -> GPU:
+        """Return a handle on one of `ordinals`."""
+        devices = {f"cuda:{device.ordinal}": device for device in self.device.siblings()}
+        device = devices[known_name("GPU", "cuda:" + str(ordinal).strip().lower().removeprefix("cuda:"), devices)]
+        peers = self._backend.peers
+        peers[self.device.ordinal] = self._backend
+        if device.ordinal not in peers:
+            self._backend.ask_caller("lock", device)
+            peers[device.ordinal] = self._backend.open_peer(device)
+            peers[device.ordinal].peers = peers
+        return GPU(peers[device.ordinal])
+
+    def alone(self) -> bool:
+        """Return whether no other process can move free memory just now."""
+        return self._backend.alone()
+
+    def require_fill(self) -> None:
+        """Raise Skipped where filling the GPU could harm someone. Ask before a loop that would fill it."""
+        self._backend.require_fill()
+
+    def require(self, allocator: Choice) -> None:
+        """Raise Skipped unless the allocator can be used here, and import its library."""
+        self._class(allocator)
+
+    def progress(self, share: float, text: str) -> None:
+        """Tell whoever waits for the measurement how far it is."""
+        self._backend.ask_caller("progress", share, text)
+
+    def _class(self, choice: Choice | None) -> type[Allocator]:
+        if choice not in self._classes:
+            kind = allocator_class(self.allocator if choice is None else choice)
+            self.backend.require(kind)
+            self._classes[choice] = kind
+        return self._classes[choice]
+
+    def _instance(self, kind: type[Allocator]) -> Allocator:
+        if kind.has_model:
+            instance = self._backend.allocators[kind]
+        else:
+            instance = kind.__new__(kind)
+            instance.gpu = GPU(self._backend)  # its own blocks are no part of this handle's trace
+            for name in dir(kind):  # `slabs = []` in the class's body must not outlive an instance's memory
+                if isinstance(value := getattr(kind, name), list | dict | set) and not name.startswith("__"):
+                    setattr(instance, name, deepcopy(value))
+            kind.__init__(instance)
+        self._instances[kind] = instance
+        return instance
 
 
-def gpu(device: object = "auto", *, allow_fill: bool = False, timeout: float = TIMEOUT_SECONDS) -> GPU:
-    """A GPU in a fresh worker process, for a `with` block whose end frees everything.
+def positive_size(value: object) -> int:
+    size = parse_size(value)
+    if not size:
+        raise InputError("the size must be at least 1 byte")
+    return size
 
-    allow_fill: fill the GPU even if it is shared or drives a display
-    timeout: seconds for each call
-    """
-    options = _Options.parse({"allow_fill": allow_fill, "timeout": timeout})
-    return GPU(resolve(device), options.allow_fill, options.timeout)
+
+def _as_address(value: Any, allocator: type[Allocator]) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InputError(
+            f"{allocator.__name__}.allocate must return an address, such as block.address, not {value!r:.60}"
+        ) from None
 
 
 def _threads(value: object) -> int:
-    count = parse_count(value)
-    if not 1 <= count <= MAX_THREADS:
-        raise InputError(f"threads must be from 1 to {MAX_THREADS:,}, not {count:,}")
-    return count
+    threads = parse_count(value)
+    if not 1 <= threads <= MAX_THREADS:
+        raise InputError(f"threads must be from 1 to {MAX_THREADS:,}, not {threads:,}")
+    return threads
 
 
 def _limit_name(name: object) -> Limit:
-    clean = str(name).strip().lower()
-    if clean not in ("heap", "stack"):
-        raise unknown("limit", name, ["heap", "stack"])
-    return cast(Limit, clean)
+    return cast(Limit, known_name("limit", name, ["heap", "stack"]))

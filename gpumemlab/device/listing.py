@@ -7,7 +7,7 @@ from typing import Any
 from ..model.profile import BUILT_IN, Profile
 from ..plots.answer import Answer, Row
 from . import nvml
-from .targets import Target, visible_gpus
+from .devices import DeviceInfo, visible_gpus
 
 
 class DeviceList(Answer):
@@ -27,7 +27,7 @@ class DeviceList(Answer):
         return {"gpus": self.gpus, "simulated": self.simulated}
 
 
-def _gpu_row(gpu: Target) -> Row:
+def _gpu_row(gpu: DeviceInfo) -> Row:
     return {
         "device": f"cuda:{gpu.ordinal}",
         "name": gpu.name,

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from ..model.errors import InputError, Skipped
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from ..model.errors import InputError, OutOfMemory, Skipped
 from ..model.profile import Profile
+from ..model.rules import Rules
 from ..results.profiles import keep_profile, stored_profile
 from .allocators import allocator_name
-from .sharing import why_shared
-from .targets import Target, resolve
+from .devices import DeviceInfo, resolve
+from .handle import GPU
+from .probes.heap import PROCESSES, measure_heap
+from .probes.largest import measure_regions
+from .probes.launch import context_fields, measure_launch
+from .probes.rules import measure_rules
+from .saving import measured_profile
+from .sharing import retry_if_disturbed, why_shared
+from .workers import Session, open_session
+
+HEAP_THREADS, HEAP_BLOCK_BYTES = 8, 3_686_400  # any launch that overflows the default heap would do
 
 
 def profile(device: object = "auto", allocator: str = "malloc", heap: bool = False) -> Profile:
-    """A simulated device's profile, or a real GPU's stored one. What that lacks is measured first, and stored."""
-    target, allocator = resolve(device), allocator_name(allocator)
+    """Return a simulated device's profile, or a real GPU's stored one. What that lacks is measured first, and stored."""
+    gpu, allocator = resolve(device), allocator_name(allocator)
     try:
-        found = target.profile or _for_gpu(target, allocator, heap)
+        found = gpu.profile or _stored_or_measured(gpu, allocator, heap)
         found.rules(allocator)
         if heap:
             found.heap_rules()
@@ -23,13 +36,33 @@ def profile(device: object = "auto", allocator: str = "malloc", heap: bool = Fal
     return found
 
 
-def _for_gpu(gpu: Target, allocator: str, heap: bool) -> Profile:
+def _stored_or_measured(gpu: DeviceInfo, allocator: str, heap: bool) -> Profile:
     stored = stored_profile(gpu.uuid, gpu.driver)
     lacks_heap = heap and not (stored and stored.heap)
     if stored and stored.launch and allocator in stored.allocators and not lacks_heap:
         was_filled = stored.withheld_bytes is not None
         if was_filled or why_shared(gpu):  # a GPU that was too busy to be filled is measured again once it is not
             return stored
-    from .steps.quick import quick_profile
+    handle = open_session(gpu)
+    with nullcontext(handle) if handle else Session(gpu, allocators=[allocator]) as session:
+        session.restart_clock()
+        session.prepare(1 + PROCESSES if lacks_heap else 1)
+        fill = not handle  # beside a handle the largest block is smaller, so it waits for the next time
+        fields = session.run(_measure, allocator, fill)
+        if lacks_heap:
+            fields["heap"] = measure_heap(session, HEAP_THREADS, HEAP_BLOCK_BYTES).rules
+        return keep_profile(measured_profile(session, fields))
 
-    return keep_profile(quick_profile(gpu, allocator, lacks_heap))
+
+def _measure(gpu: GPU, allocator: str, fill: bool) -> dict[str, Any]:
+    """Measure just the parts of a profile that a prediction needs."""
+    known: dict[str, Rules] = {}
+    malloc = measure_rules(gpu, "malloc", known)
+    measure_rules(gpu, allocator, known)
+    fields: dict[str, Any] = {"allocators": known}
+    with suppress(Skipped, OutOfMemory):
+        if fill:
+            fields |= measure_regions(gpu, malloc.page_bytes)[1]
+    with suppress(Skipped, OutOfMemory):
+        fields["launch"] = retry_if_disturbed(gpu, lambda: measure_launch(gpu))
+    return fields | context_fields(gpu)

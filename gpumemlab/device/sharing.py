@@ -1,36 +1,41 @@
-"""Whether a GPU is ours alone, and which of its listed processes is this one."""
+"""Other processes on a GPU: whether there are any, and readings that they cannot falsify."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from ..model.errors import Skipped
+from ..model.errors import Disturbed, Skipped
 from ..model.sizes import MiB, format_size
 from . import driver, nvml
-from .targets import Target
+from .devices import DeviceInfo
 
+T = TypeVar("T")
+ATTEMPTS, REPEATS = 6, 3
+DISTURBED = "disturbed: free memory kept moving during the measurement, so another process is probably using the GPU"
 DISPLAY = "it drives a display"
 INTEGRATED = "it shares the host's memory"
 UNOWNED_BYTES = 64 * MiB  # more than this in use, with no owner listed, is a process in another container
 
 
 @dataclass(frozen=True)
-class Ours:
-    """The processes that are no neighbours: a caller and its workers."""
+class OwnProcesses:
+    """A caller and its workers."""
 
     pids: frozenset[int]
     contexts: int  # how many of them have a context on the GPU
 
     @classmethod
-    def this_process(cls, gpu: Target) -> Ours:
+    def this_process(cls, gpu: DeviceInfo) -> OwnProcesses:
         return cls(frozenset([os.getpid()]), int(gpu.ordinal in driver.active_ordinals()))
 
-    def with_worker(self, pid: int) -> Ours:
-        return Ours(self.pids | {pid}, self.contexts + 1)
+    def with_worker(self, pid: int) -> OwnProcesses:
+        return OwnProcesses(self.pids | {pid}, self.contexts + 1)
 
     def among(self, usage: nvml.Usage) -> set[int]:
-        """The listed processes that are surely ours.
+        """Return the listed processes that are surely ours.
 
         In a container the driver may list them under the host's ids, so then only their number can tell.
         """
@@ -55,18 +60,37 @@ class Ours:
         return None
 
 
-def own_pid(gpu: Target, usage: nvml.Usage) -> int | None:
-    """The id under which `usage` lists this process; None where it does not, or where that cannot be told."""
-    return next(iter(Ours.this_process(gpu).among(usage)), None)
+def own_pid(gpu: DeviceInfo, usage: nvml.Usage) -> int | None:
+    """Return the id under which `usage` lists this process; None where it does not, or where that cannot be told."""
+    return next(iter(OwnProcesses.this_process(gpu).among(usage)), None)
 
 
-def why_shared(gpu: Target) -> str | None:
-    """Why filling the GPU from this process could harm someone."""
+def why_shared(gpu: DeviceInfo) -> str | None:
+    """Return why filling the GPU from this process could harm someone, or None."""
     if driver.integrated(gpu.ordinal):
         return INTEGRATED
-    return Ours.this_process(gpu).why_shared(nvml.usage(gpu.spec))
+    return OwnProcesses.this_process(gpu).why_shared(nvml.usage(gpu.spec))
 
 
-def require_alone(gpu: Target) -> None:
+def require_alone(gpu: DeviceInfo) -> None:
     if reason := why_shared(gpu):
         raise Skipped(f"this would fill the GPU, and {reason}; pass allow_fill=True to do it anyway")
+
+
+def retry_if_disturbed(gpu: Any, measure: Callable[[], T], key: Callable[[T], Any] = lambda value: value) -> T:
+    """Return an undisturbed answer. Unless the handle or session is alone, it must come three times in a row."""
+    answers: list[Any] = []
+    for _ in range(ATTEMPTS):
+        try:
+            value = measure()
+        except Disturbed:
+            answers.clear()
+            continue
+        answers.append(key(value))
+        repeated = answers[-REPEATS:].count(answers[-1]) == REPEATS
+        if gpu.alone() or repeated:
+            return value
+    raise Disturbed(DISTURBED)
+
+
+Ours = OwnProcesses  # TRANSITION

@@ -1,0 +1,1 @@
+"""What lies beneath the handle: CUDA, or the simulator."""

@@ -1,0 +1,151 @@
+"""From a device's name to the GPU or profile that it means."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ..model.errors import InputError, unknown
+from ..model.profile import BUILT_IN, Profile
+from . import driver, nvml
+from .allocators import ALLOCATORS
+
+SIMULATED = [f"sim:{name}" for name in BUILT_IN]
+NO_GPU = "No NVIDIA GPU was found, so this is the simulator (sim:h100)."
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    spec: str  # means the same device in any process of this machine
+    name: str
+    ordinal: int = 0
+    uuid: str | None = None
+    nvml_index: int | None = None
+    driver: str | None = None
+    profile: Profile | None = None  # only for the simulator
+    note: str = ""
+
+    @property
+    def simulated(self) -> bool:
+        return self.profile is not None
+
+    def allocators(self) -> list[str]:
+        """Those that it offers, as far as can be told without a context."""
+        if self.profile:
+            return [name for name in ALLOCATORS if name in self.profile.allocators]
+        return [name for name, allocator in ALLOCATORS.items() if find_spec(allocator.module)]
+
+    def safe_allocators(self) -> list[str]:
+        """Those that are measured when none is named."""
+        return [name for name in self.allocators() if self.simulated or not ALLOCATORS[name].only_when_named]
+
+    def siblings(self) -> list[DeviceInfo]:
+        """Every GPU of the same machine, this one included."""
+        if not self.profile:
+            return visible_gpus()
+        return [DeviceInfo(self.spec, self.name, n, profile=self.profile) for n in range(self.profile.devices)]
+
+
+def visible_gpus() -> list[DeviceInfo]:
+    return _gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@cache
+def _gpus(visible: str | None) -> list[DeviceInfo]:
+    cards, version = nvml.cards(), nvml.driver_version()
+    if len(cards) == 1 and visible in (None, "0") and not cards[0].split:
+        names = {cards[0].uuid: cards[0].name}  # no order to get wrong, so CUDA need not be asked
+    elif not cards and not driver.library():
+        names = {}
+    else:
+        listing = _cuda_listing(has_cards=bool(cards))
+        names = {_with_prefix(identity, name, cards): name for identity, name in listing.get("gpus", [])}
+        version = version or f"CUDA {listing.get('version')}"
+    indices = {card.uuid: index for index, card in enumerate(cards)}
+    return [
+        DeviceInfo(uuid, name, ordinal, uuid, indices.get(uuid), version)
+        for ordinal, (uuid, name) in enumerate(names.items())
+    ]
+
+
+def _cuda_listing(has_cards: bool) -> dict[str, Any]:
+    script = subprocess.run([sys.executable, "-I", "-S", driver.__file__], capture_output=True, timeout=60)
+    listing = json.loads(script.stdout or '{"status": "a crash"}')
+    only_a_toolkit = listing["status"] == driver.STUB_LIBRARY and not has_cards
+    if listing["status"] not in (driver.SUCCESS, driver.NO_DEVICE) and not only_a_toolkit:
+        raise InputError(
+            f"the NVIDIA driver is installed but CUDA does not start (cuInit gave {listing['status']}): "
+            "check nvidia-smi, or name a simulated device such as sim:h100"
+        )
+    return listing
+
+
+def _with_prefix(identity: str, name: str, cards: list[nvml.Card]) -> str:
+    """A UUID as NVML and CUDA_VISIBLE_DEVICES know it. CUDA itself gives a card's and a MIG slice's alike."""
+    if any(card.uuid == f"GPU-{identity}" for card in cards):
+        return f"GPU-{identity}"
+    is_slice = any(card.split for card in cards) or "MIG" in name.split()
+    return f"MIG-{identity}" if is_slice else f"GPU-{identity}"
+
+
+def resolve(device: object = "auto") -> DeviceInfo:
+    """The device for `auto`, `cuda:N`, a UUID, `sim:NAME` or `sim:PATH`."""
+    if isinstance(device, DeviceInfo):
+        return device
+    text = str(device).strip()
+    if text.lower().startswith("sim:"):
+        return _simulated(text[len("sim:") :])
+    gpus = visible_gpus()
+    if gpus and text.lower() == "auto":
+        return gpus[driver.current_ordinal() or 0]
+    return pick_gpu(text, gpus)
+
+
+def pick_gpu(text: str, gpus: list[DeviceInfo]) -> DeviceInfo:
+    name = text.lower()
+    if name == "auto":
+        return gpus[0] if gpus else _simulated("h100", NO_GPU)
+    if name.startswith("cuda"):
+        numbered = "cuda:0" if name == "cuda" else name
+        matches = [gpu for gpu in gpus if numbered == f"cuda:{gpu.ordinal}"]
+    elif name.startswith(("gpu-", "mig-")):
+        start = name.partition("-")[2]
+        matches = [gpu for gpu in gpus if gpu.spec.lower().partition("-")[2].startswith(start)]
+    else:
+        raise unknown("device", text, ["auto", "cuda:0", *SIMULATED])
+    if len(matches) != 1:
+        seen = ", ".join(f"cuda:{gpu.ordinal} ({gpu.uuid})" for gpu in gpus) or "no NVIDIA GPU; try sim:h100"
+        raise InputError(f"device {text!r} does not name one GPU; there is {seen}")
+    return matches[0]
+
+
+def _simulated(name: str, note: str = "") -> DeviceInfo:
+    path = Path(name).expanduser()
+    if name.lower() in BUILT_IN:
+        spec, path = name.lower(), BUILT_IN[name.lower()]
+    elif name and os.path.exists(path):
+        path = (path / "profile.json" if path.is_dir() else path).resolve()
+        spec = str(path)
+    elif path.suffix or len(path.parts) > 1:
+        raise InputError(f"device 'sim:{name}': there is no profile at {path}")
+    else:
+        raise unknown("device", f"sim:{name}", SIMULATED)
+    profile = Profile.load(path)
+    return DeviceInfo(f"sim:{spec}", profile.name, profile=profile, note=note)
+
+
+def cupy_error(problem: str) -> InputError:
+    build = "cupy-cuda12x" if nvml.cuda_major() == 12 else "cupy-cuda13x"
+    return InputError(f'there is an NVIDIA GPU, but CuPy {problem}: run pip install "{build}[ctk]", or name sim:h100')
+
+
+def require_cupy(device: DeviceInfo) -> None:
+    if not device.simulated and not find_spec("cupy"):
+        raise cupy_error("is not installed")

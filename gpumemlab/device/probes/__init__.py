@@ -1,0 +1,1 @@
+"""The measuring steps that experiments and predictions share, written on the handle."""

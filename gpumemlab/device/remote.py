@@ -1,0 +1,194 @@
+"""The handle as a notebook holds it: each call is made on the `GPU` in a worker process."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from pydantic import PositiveFloat
+
+from ..model.errors import InputError, RunError, Skipped
+from ..model.schema import Schema
+from ..model.trace import Trace
+from .devices import DeviceInfo, resolve
+from .handle import GPU, Block
+from .probes import heap
+from .probes.rules import measure_rules
+from .saving import save_own_result
+from .workers import TIMEOUT_SECONDS, Session, TimedOut
+
+PATIENCE_SECONDS = 15  # a longer wait for the GPU is explained
+
+
+class _Options(Schema):
+    allow_fill: bool
+    timeout: PositiveFloat
+
+
+def gpu(device: object = "auto", *, allow_fill: bool = False, timeout: float = TIMEOUT_SECONDS) -> RemoteGPU:
+    """Open a GPU in a fresh worker process, for a `with` block whose end frees everything.
+
+    allow_fill: fill the GPU even if it is shared or drives a display
+    timeout: seconds for each call
+    """
+    options = _Options.parse({"allow_fill": allow_fill, "timeout": timeout})
+    return RemoteGPU(resolve(device), options.allow_fill, options.timeout)
+
+
+def _in_worker(method: Any) -> Any:
+    @wraps(method)
+    def call(self: RemoteGPU, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._call(method, *arguments, **keywords)
+
+    return call
+
+
+class RemoteGPU(GPU):
+    """What `gpumemlab.gpu` gives."""
+
+    def __init__(self, device: DeviceInfo, allow_fill: bool, timeout: float) -> None:
+        self._describe(device)
+        self._session = session = Session(device, allow_fill=allow_fill, timeout=timeout, progress=self._explain_wait)
+        session.services["rules"] = lambda allocator: session.run(measure_rules, allocator, {})
+        session.services["least_heap"] = self._least_heap
+        self._one_call_at_a_time = threading.RLock()
+        self._last_trace: Trace | None = None
+        self._began = self._ended = 0.0
+        self._explain_at = float("inf")
+
+    def __enter__(self) -> Self:
+        if self._began:
+            raise InputError("a handle opens once: write `with gpumemlab.gpu() as gpu:` again for a fresh one")
+        self._explain_at = time.perf_counter() + PATIENCE_SECONDS
+        session = self._session.__enter__()
+        self._began, self._explain_at = time.perf_counter(), float("inf")
+        try:
+            self._worker = session.new_worker()
+            self.startup = session.call(self._worker, getattr, ("startup",), {}, opens=True)
+        except BaseException:
+            self._ended = self._began
+            session.__exit__()
+            raise
+        session.lasting_worker, self.total_bytes = self._worker, self.startup.total_bytes
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            if not self._worker.answering:
+                with suppress(RunError):
+                    self._last_trace = self.trace
+        finally:
+            self._ended = time.perf_counter()
+            self._session.__exit__()
+
+    def __repr__(self) -> str:
+        return f"<{self.name} ({self.origin}), {'open' if self._began and not self._ended else 'not open'}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("the notebook's own handle")
+
+    allocate = _in_worker(GPU.allocate)
+    try_allocate = _in_worker(GPU.try_allocate)
+    fits = _in_worker(GPU.fits)
+    free_all = _in_worker(GPU.free_all)
+    trim = _in_worker(GPU.trim)
+    play = _in_worker(GPU.play)
+    free_memory = _in_worker(GPU.free_memory)
+    used_memory = _in_worker(GPU.used_memory)
+    largest_block = _in_worker(GPU.largest_block)
+    rules = _in_worker(GPU.rules)
+    least_heap = _in_worker(GPU.least_heap)
+    synchronize = _in_worker(GPU.synchronize)
+    limit = _in_worker(GPU.limit)
+    set_limit = _in_worker(GPU.set_limit)
+    launch = _in_worker(GPU.launch)
+    malloc_in_kernel = _in_worker(GPU.malloc_in_kernel)
+    plan_fft = _in_worker(GPU.plan_fft)
+    alone = _in_worker(GPU.alone)
+    require_fill = _in_worker(GPU.require_fill)
+    require = _in_worker(GPU.require)
+    progress = _in_worker(GPU.progress)
+
+    @wraps(GPU.run)
+    def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        self._require_open()
+        try:
+            return self._call(GPU.run, function, *arguments, **keywords)
+        finally:
+            print(self._worker.take_output(), end="")
+
+    def free(self, blocks: Block | Iterable[Block]) -> None:
+        """Free one block or several. All are checked before any is freed."""
+        self._call(GPU.free, list(blocks) if isinstance(blocks, Iterable) else blocks)
+
+    @property
+    def blocks(self) -> list[Block]:
+        """The blocks that are allocated now."""
+        return self._call(getattr, "blocks")
+
+    @property
+    def trace(self) -> Trace:
+        """The allocations, frees, failed allocations and trims so far."""
+        return self._call(getattr, "trace") if self._last_trace is None else self._last_trace
+
+    def _only_in_worker(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InputError("scope, stream and peer work in the worker process: use them in a function for gpu.run")
+
+    scope = stream = peer = _only_in_worker
+
+    def save(
+        self,
+        out: str | Path = "results",
+        *,
+        findings: Mapping[str, Any] | None = None,
+        tables: Mapping[str, Any] | None = None,
+        summary: str | Iterable[str] = (),
+        figures: Mapping[str, Any] | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        name: str | None = None,
+    ) -> Path:
+        """Store a result in a new folder under `out`, inside the block or after it.
+
+        `tables` are DataFrames or lists of rows, and `figures` are matplotlib figures or axes, each by name.
+        `name` is the experiment's, and defaults to the notebook's.
+        """
+        if not self._began:
+            self._require_open()
+        seconds = (self._ended or time.perf_counter()) - self._began
+        return save_own_result(out, self._session, seconds, name, findings, tables, summary, figures, parameters)
+
+    def _call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        with self._one_call_at_a_time:
+            self._require_open()
+            self._session.restart_clock()  # a person may think between two calls for as long as they like
+            try:
+                return self._session.call(self._worker, function, arguments, keywords)
+            except TimedOut as error:
+                raise TimedOut(f"{error}: allow more with gpumemlab.gpu(timeout=...)") from None
+
+    def _require_open(self) -> None:
+        if not self._began:
+            raise InputError("the handle is not open: write `with gpumemlab.gpu() as gpu:` and use it in that block")
+        with self._one_call_at_a_time:
+            if self._worker.answering:
+                raise RunError("an earlier call did not finish, so its blocks are gone: run the `with` block again")
+        if self._ended:
+            raise InputError("this handle's `with` block has ended and its memory is freed: move the call into it")
+
+    def _least_heap(self, size: int, threads: int) -> int:
+        self._session.prepare(heap.PROCESSES)
+        survey = heap.measure_heap(self._session, threads, size)
+        if not survey.least:
+            raise Skipped(survey.skipped["least limit"])
+        return survey.least.limit
+
+    def _explain_wait(self, share: float, text: str) -> None:
+        if time.perf_counter() > self._explain_at:
+            print(f"gpumemlab is {text}, such as another notebook's open `with` block.", file=sys.stderr)
+            self._explain_at = float("inf")
