@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 from support import cli
 
-from gpumemlab.device.targets import visible_gpus
+from gpumemlab.device.devices import visible_gpus
 
 # A shell's background job ignores Ctrl-C, and so would the commands that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -11,9 +11,11 @@ import nbformat
 import psutil
 import pytest
 
+from gpumemlab.device import simulator
+from gpumemlab.device.backends.simulator import Simulator
+from gpumemlab.device.devices import DeviceInfo, resolve
+from gpumemlab.device.handle import GPU
 from gpumemlab.device.saving import measured_profile
-from gpumemlab.device.simulator import Simulator
-from gpumemlab.device.targets import Target, resolve
 from gpumemlab.experiments import find
 
 TESTS = Path(__file__).parent
@@ -99,11 +101,18 @@ class InProcess:
     """A Session without the worker, for tests that run many."""
 
     def __init__(self, profile, make=Simulator):
-        self.target, self._make = Target("sim:test", profile.name, profile=profile), make
+        self.device, self._make = DeviceInfo("sim:test", profile.name, profile=profile), make
         self.calls, self.busy, self.startup = 0, None, None
 
+    def run(self, function, *arguments):
+        backend = self._make(self.device.profile)
+        self.calls, self.busy, self.startup = self.calls + 1, backend.busy, self.startup or backend.startup
+        return function(GPU(backend), *arguments)
+
+    target = property(lambda self: self.device)
+
     def fresh(self, function, *arguments):
-        device = self._make(self.target.profile)
+        device = (simulator.Simulator if self._make is Simulator else self._make)(self.device.profile)
         self.calls, self.busy, self.startup = self.calls + 1, device.busy, self.startup or device.startup
         return function(device, *arguments)
 

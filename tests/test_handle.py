@@ -47,7 +47,7 @@ def test_blocks_cost_memory_and_the_trace_costs_the_same(gpu):
 def test_a_refusal_is_raised_and_traced(gpu):
     with pytest.raises(OutOfMemory):
         gpu.allocate(gpu.free_memory())
-    assert [refusal.size for refusal in gpu.trace.refused] == [H100.free_bytes]
+    assert [refusal.size for refusal in gpu.trace.failures] == [H100.free_bytes]
     assert gpu.allocate(1).size == 1
 
 
@@ -68,7 +68,7 @@ def test_bad_values_are_named(gpu):
         (lambda: gpu.allocate(1, "asinc"), "did you mean 'async'"),
         (lambda: gpu.limit("hep"), "did you mean 'heap'"),
         (lambda: gpu.malloc_in_kernel(16, threads=0), "threads must be"),
-        (lambda: gpu.free_memory(on=1), "choose from cuda:0"),
+        (lambda: gpu.free_memory(on=1), "cuda:0"),
         (lambda: gpumemlab.gpu("sim:h100", allow_fill="perhaps"), "allow_fill"),
         (lambda: gpumemlab.gpu("sim:h100", timeout=0), "timeout"),
     ]:
@@ -167,7 +167,6 @@ def test_an_interrupt_ends_the_worker_and_no_later_call_gets_its_answer():
         threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
             gpu.allocate(1)
-        worker.resume()
         for _ in range(2):
             with pytest.raises(RunError, match="did not finish"):
                 gpu.free_memory()

@@ -14,7 +14,7 @@ import psutil
 from pydantic import BeforeValidator, PlainSerializer
 
 from ..model.errors import InputError, OutOfMemory, Skipped
-from ..model.names import known_name
+from ..model.schema import known_name
 
 CUDA_OUT_OF_MEMORY = 2
 ALLOCATORS: dict[str, type[Allocator]] = {}

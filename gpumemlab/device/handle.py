@@ -13,8 +13,8 @@ from itertools import count
 from typing import Any, cast
 
 from ..model.errors import Disturbed, InputError, OutOfMemory, RunError, Skipped
-from ..model.names import known_name
 from ..model.rules import Rules
+from ..model.schema import known_name
 from ..model.sizes import MAX_BYTES, format_size, parse_count, parse_size
 from ..model.trace import Trace
 from .allocators import Allocator, Choice, allocator_class, is_out_of_memory
@@ -179,7 +179,7 @@ class GPU:
             elif event == "free":
                 trace.free(ids[block.serial])
             elif event == "failed":
-                trace.refuse(block.size, allocator=block.allocator, stream=block.stream)
+                trace.fail(block.size, allocator=block.allocator, stream=block.stream)
             else:
                 trace.trims.append(len(trace))
         return trace
@@ -384,3 +384,7 @@ def _threads(value: object) -> int:
 
 def _limit_name(name: object) -> Limit:
     return cast(Limit, known_name("limit", name, ["heap", "stack"]))
+
+
+def gpu(*arguments: Any, **keywords: Any) -> Any:  # TRANSITION
+    return __import__("gpumemlab.device.remote", fromlist=["gpu"]).gpu(*arguments, **keywords)

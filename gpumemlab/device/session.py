@@ -25,7 +25,9 @@ class TimedOut(RunError):
     """Whoever offers a way to raise the limit adds that to the message."""
 
 
-_holders: dict[tuple[int, str, int], Session] = {}
+from .workers import _open_sessions  # noqa: E402
+
+_holders: Any = _open_sessions
 
 
 def _key(gpu: Target) -> tuple[int, str, int]:

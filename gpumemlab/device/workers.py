@@ -62,7 +62,7 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self._output,
             env=variables | {"OPENBLAS_NUM_THREADS": "1"},
-            pass_fds=locks if os.name == "posix" else [],  # if the caller is killed, its locks last as long as this does
+            pass_fds=locks if os.name == "posix" else [],  # so that they outlast a killed caller
         )
         self.answering = True  # at first it owes the message that it has started
 

@@ -8,7 +8,7 @@ import pytest
 
 import gpumemlab
 from gpumemlab.device import nvml
-from gpumemlab.device.targets import resolve
+from gpumemlab.device.devices import resolve
 
 NEIGHBOUR = """
 import random, sys, time

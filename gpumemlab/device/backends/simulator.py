@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...model.errors import OutOfMemory, Skipped
-from ...model.pool import Card, Pool, build_pool
+from ...model.pool import DeviceMemory, Pool, build_pool
 from ...model.profile import Profile, fft_key
 from ...model.sizes import GiB, round_up
 from ..allocators import ALLOCATORS, Allocator, Malloc
@@ -24,7 +24,7 @@ class Simulator(Backend):
         )
         self.current_stream = 0
         self._profile = profile
-        self._memory, self._host_memory = Card(profile.regions()), Card([HOST_BYTES])
+        self._memory, self._host_memory = DeviceMemory(profile.regions()), DeviceMemory([HOST_BYTES])
         self._pools: dict[str, Pool] = {}
         self._limits: dict[Limit, int] = {}
         self._module_loaded = False
@@ -109,7 +109,7 @@ class Simulator(Backend):
         return self._pools[name]
 
     def _charge(self, size: int) -> None:
-        if size > self._memory.room[0]:
+        if size > self._memory.free[0]:
             raise OutOfMemory(size)
         self._memory.map(size)
 

@@ -138,7 +138,7 @@ def _minimum_limit(session: Session, survey: HeapSurvey, threads: int, size: int
         return next(each for each in trials if each.limit == limit)
 
     if survey.rules:
-        guess = survey.rules.least_limit(threads, size)
+        guess = survey.rules.minimum_limit(threads, size)
     else:
         guess = default.limit * threads // max(1, threads - default.failed)
     too_small = largest(lambda limit: limit < survey.minimum_bytes or trial(limit).failed > 0, guess, step=step)

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 from pynvml import STATE
 
-from gpumemlab.device.simulator import Simulator
-from gpumemlab.device.targets import resolve
+from gpumemlab.device.backends.simulator import Simulator
+from gpumemlab.device.devices import resolve
+from gpumemlab.device.handle import GPU
 from gpumemlab.model.errors import OutOfMemory
 
 if STATE.get("broken"):
@@ -13,8 +14,8 @@ if STATE.get("broken"):
 
 _profile = resolve("sim:h100").profile
 _allocators = _profile.allocators | {"managed": _profile.allocators["malloc"]}
-_gpu = Simulator(_profile.model_copy(update={"allocators": _allocators}))
-_owners = {}
+_gpu = GPU(Simulator(_profile.model_copy(update={"allocators": _allocators})))
+_blocks = {}
 calls = []
 LIMITS = {0: "stack", 2: "heap"}
 
@@ -27,17 +28,17 @@ def _allocate(allocator):
     def allocate(size, *rest):
         calls.append((allocator, size))
         try:
-            address = _gpu.allocate(allocator, size)
+            block = _gpu.allocate(size, allocator)
         except OutOfMemory:
             raise CUDARuntimeError("cudaErrorMemoryAllocation") from None
-        _owners[address] = allocator
-        return address
+        _blocks[block.address] = block
+        return block.address
 
     return allocate
 
 
 def _free(address, *rest):
-    _gpu.free(_owners.pop(address), address)
+    _gpu.free(_blocks.pop(address))
 
 
 def _make_context(ordinal):
