@@ -1,8 +1,10 @@
 from .batch.sweep import sweep as sweep
-from .device.blocks import Block as Block
+from .device.allocators import Allocator as Allocator
 from .device.handle import GPU as GPU
-from .device.handle import gpu as gpu
+from .device.handle import Block as Block
+from .device.handle import Run as Run
 from .device.profiles import profile as profile
+from .device.remote import gpu as gpu
 from .experiments.allocation_sweep import allocation_sweep as allocation_sweep
 from .experiments.buffer_sizing import buffer_sizing as buffer_sizing
 from .experiments.common.result import Result as Result
