@@ -50,4 +50,5 @@ JOBS = {
     "ResNet-50": lambda: image_model("resnet50"),
     "Llama": lambda: language_model(AutoModelForCausalLM, transformers.LlamaConfig(**LLAMA)),
     "Swin-T": lambda: image_model("swin_tiny_patch4_window7_224"),
+    "ConvNeXt-B": lambda: image_model("convnext_base"),
 }

@@ -4,12 +4,13 @@ import os
 import sys
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from weakref import WeakSet
 
 from support import H100
 
 from gpumemlab import OutOfMemory
-from gpumemlab.device import driver, nvml, targets
-from gpumemlab.model.pool import Card, build_pool
+from gpumemlab.device import devices, driver, nvml
+from gpumemlab.model.pool import DeviceMemory, build_pool
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.results.profiles import keep_profile
 
@@ -48,7 +49,7 @@ class Cache:
         return sum(self.live.values())
 
     def free_bytes(self):
-        return self.pool.held_bytes - self.used_bytes()
+        return self.pool.reserved_bytes - self.used_bytes()
 
     def n_free_blocks(self):
         return sum(block["state"] == "inactive" for blocks in self.segments() for block in blocks)
@@ -62,7 +63,7 @@ class Cache:
 
 class Gpu:
     def __init__(self, size):
-        self.card = Card([size])
+        self.card = DeviceMemory([size])
         self.torch, self.cupy = Cache("torch", self.card), Cache("cupy-pool", self.card)
         self.plans = Plans()
         self.others = {}  # what other processes hold, by id
@@ -89,6 +90,7 @@ class Block:
 
 class Tensor(Block):
     is_cuda, is_leaf, layout, grad = True, True, "strided", None
+    is_meta = True  # it has no values for `fit` to save
 
     def untyped_storage(self):
         return SimpleNamespace(data_ptr=lambda: self.ptr, nbytes=lambda: self.size)
@@ -107,7 +109,7 @@ class Process:
         self.gpus, self.home = [Gpu(size), Gpu(size)], home
         self.gpu, self.size = self.gpus[home], size
         self.contexts, self.current = {home}, 0
-        self.fraction, self.settings, self.graphs = 1.0, "", False
+        self.fraction, self.settings, self.graphs, self.backend = 1.0, "", False, "native"
         self.step_hooks, self.workspace = [], None
         self._install(monkeypatch)
 
@@ -118,10 +120,10 @@ class Process:
         return Array(self.gpu.cupy, size)
 
     def _install(self, monkeypatch):
-        gpus = [targets.Target(f"GPU-{n}", "Pretend", n, f"GPU-{n}", n, "1") for n in range(2)]
+        gpus = [devices.DeviceInfo(f"GPU-{n}", "Pretend", n, f"GPU-{n}", n, "1") for n in range(2)]
         for gpu in gpus:
             keep_profile(H100.model_copy(update={"uuid": gpu.uuid, "driver": gpu.driver}))
-        monkeypatch.setattr(targets, "_gpus", lambda *environment: gpus)
+        monkeypatch.setattr(devices, "_gpus", lambda *environment: gpus)
         monkeypatch.setattr(driver, "active_ordinals", lambda: sorted(self.contexts))
         monkeypatch.setattr(driver, "current_ordinal", lambda: min(self.contexts, default=None))
         monkeypatch.setattr(driver, "entered", self._entered)
@@ -144,7 +146,7 @@ class Process:
         return self.gpus[self.current]
 
     def _free_bytes(self, gpu):
-        return sum(gpu.card.room) + H100.withheld_bytes - sum(gpu.others.values())
+        return sum(gpu.card.free) + H100.withheld_bytes - sum(gpu.others.values())
 
     def _context(self, ordinal, heap_made=False):
         if ordinal not in self.contexts:
@@ -175,7 +177,8 @@ class Process:
             ndarray=Array,
             get_default_memory_pool=lambda: self._current_gpu().cupy,
             fft=SimpleNamespace(config=config),
-            cuda=SimpleNamespace(MemoryHook=nullcontext),
+            cuda=SimpleNamespace(MemoryHook=nullcontext, runtime=SimpleNamespace(getDevice=lambda: self.current)),
+            random=SimpleNamespace(_generator=SimpleNamespace(_random_states={})),
         )
 
     def _torch(self):
@@ -185,18 +188,24 @@ class Process:
             return [common | {"segment_pool_id": pool, "blocks": blocks} for blocks in self.gpu.torch.segments()]
 
         def reset_peak(ordinal):
-            cache = self.gpus[ordinal].torch
+            cache = cache_on(ordinal)
             cache.peak = cache.used_bytes()
+
+        def cache_on(ordinal):
+            if self.backend == "pluggable":
+                raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
+            return self.gpus[ordinal].torch
 
         cuda = SimpleNamespace(
             is_initialized=lambda: True,
-            memory_allocated=lambda ordinal: self.gpus[ordinal].torch.used_bytes(),
-            memory_reserved=lambda ordinal: self.gpus[ordinal].torch.pool.held_bytes,
-            memory_stats=lambda ordinal: {"requested_bytes.all.peak": self.gpus[ordinal].torch.peak},
+            is_available=lambda: False,
+            memory_allocated=lambda ordinal: cache_on(ordinal).used_bytes(),
+            memory_reserved=lambda ordinal: cache_on(ordinal).pool.reserved_bytes,
+            memory_stats=lambda ordinal: {"requested_bytes.all.peak": cache_on(ordinal).peak},
             reset_peak_memory_stats=reset_peak,
             empty_cache=self.gpu.torch.free_all_blocks,
             memory_snapshot=segments,
-            get_allocator_backend=lambda: "native",
+            get_allocator_backend=lambda: self.backend,
             get_per_process_memory_fraction=lambda ordinal: self.fraction,
             get_device_properties=lambda ordinal: SimpleNamespace(total_memory=self.size),
             current_stream=lambda ordinal: SimpleNamespace(cuda_stream=0),
@@ -207,6 +216,9 @@ class Process:
         return SimpleNamespace(
             cuda=cuda,
             Tensor=Tensor,
+            Generator=type("Generator", (), {}),
+            jit=SimpleNamespace(ScriptModule=()),
+            optim=SimpleNamespace(Optimizer=Training),
             strided="strided",
             backends=SimpleNamespace(cuda=SimpleNamespace(cufft_plan_cache=[[], []])),
             _C=SimpleNamespace(_cuda_clearCublasWorkspaces=lambda: setattr(self, "workspace", None)),
@@ -217,11 +229,16 @@ class Training:
     """A language model's step in outline: activations, huge logits, gradients, and an optimizer's late state."""
 
     LAYERS, WEIGHT = 12, 24 * MiB
+    alive = WeakSet()
 
     def __init__(self, process, accumulate=1):
+        self.alive.add(self)
         self.process, self.state, self.gradients = process, {}, []
         self.accumulate, self.calls = accumulate, 0
         self.weights = [process.tensor(self.WEIGHT) for _ in range(self.LAYERS)]
+
+    def load_state_dict(self):
+        """By this method `fit` knows an object whose state it must put back."""
 
     def zero_grad(self):
         self.gradients.clear()

@@ -1,31 +1,50 @@
 import sys
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from mock_fitting import MockGpu, score
 from pretend import Process, Training
-from support import DATA
 
 import gpumemlab
 from gpumemlab import InputError
 from gpumemlab.model.sizes import GiB, MiB
+from gpumemlab.programs.fit import saved_state
 
 
 def fit(job, **options):
     return gpumemlab.fit(job, quiet=True, **options)
 
 
-@pytest.mark.parametrize("shape", ["linear", "quadratic"])
-def test_smooth_jobs_take_few_tries(shape):
-    means = score(shape, seed=1)
-    assert means.tries <= 6 and means.refusals <= 0.2 and means.unused <= 0.01
+@pytest.fixture(autouse=True)
+def quick_search_for_state(monkeypatch):
+    """Looking through all of pytest's objects would take most of each test's time."""
+    monkeypatch.setattr(saved_state, "_find", lambda *types: list(Training.alive))
 
 
-@pytest.mark.parametrize("shape", ["stepwise", "cubic", "unseen"])
-def test_other_jobs_are_searched(shape):
-    assert score(shape, seed=1).unused <= 0.01
+SHAPES = {
+    "linear": (lambda n: 5 * n * MiB, 6),
+    "quadratic": (lambda n: n * MiB + 4000 * n * n, 20),
+    "stepwise": (lambda n: (n + 19) // 20 * 100 * MiB, 16),
+    "cubic": (lambda n: 10 * n**3, 22),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("gibibytes", [2, 11, 80])
+def test_n_is_near_the_largest_in_few_tries(monkeypatch, shape, gibibytes):
+    process, (need, most_tries) = Process(monkeypatch, gibibytes * GiB), SHAPES[shape]
+    kept = process.tensor(300 * MiB)
+    found = fit(lambda n: process.tensor(need(n)))
+    best = next(n for n in count() if kept.size + need(n + 1) > gibibytes * GiB)
+    assert 0.985 * best <= found.n <= best and len(found.tries) <= most_tries
+
+
+def test_a_job_under_a_pluggable_allocator_is_searched_blindly(monkeypatch):
+    process = Process(monkeypatch)
+    process.backend = "pluggable"
+    assert 0.99 * 8192 <= fit(lambda n: process.tensor(n * MiB)).n <= 8192
 
 
 @given(st.integers(1, 10**6), st.sampled_from([1, 8]), st.sampled_from([1, 4096]))
@@ -51,18 +70,6 @@ def test_an_n_that_dies_in_a_later_run_is_passed_over(runs_once, share, fatal_ru
             raise gpumemlab.OutOfMemory(n)
 
     assert 0.97 * lasting <= fit(job).n <= lasting
-
-
-def test_a_size_that_lasts_above_some_that_do_not_is_found():
-    gpu, calls = MockGpu("linear", 114, 0.5), []
-
-    def job(n):
-        gpu.job(n)
-        calls.append(n)
-        if n in (114, 113, 110, 109, 108) and calls[-2:] == [n, n]:
-            raise gpumemlab.OutOfMemory(n)
-
-    assert gpu.fit(job).n == 112
 
 
 @pytest.mark.parametrize("gibibytes", [6, 8, 11, 16, 24, 40])
@@ -104,26 +111,21 @@ def test_expandable_segments_are_suggested_where_the_cache_cost_much(monkeypatch
     assert "expandable_segments:True" in repr(fit(Training(process).step))
 
 
-def test_two_snapshots_give_n_without_a_job():
-    snapshots = {n: DATA / f"jobs/gpt-{n}-default.pickle.gz" for n in (4, 8)}
-    assert gpumemlab.fit(from_=snapshots, capacity=7_616_102_623).n == pytest.approx(32, abs=2)
-
-
-def test_an_optimizers_earlier_state_is_kept_and_the_answer_says_what_follows(monkeypatch):
+def test_an_optimizers_earlier_state_is_kept(monkeypatch):
     training = Training(Process(monkeypatch))
     training.step(1)
     state = dict(training.state)
     found = fit(training.step)
-    assert training.state == state and "this process only" in repr(found)
+    assert training.state == state
     assert training.lasts(found.n)
 
 
-def test_nothing_is_freed_under_a_cuda_graph(monkeypatch):
+def test_no_workspace_is_freed_under_a_cuda_graph(monkeypatch):
     process = Process(monkeypatch)
     process.graphs = True
     training = Training(process)
-    assert "CUDA graphs" in repr(fit(training.step))
-    assert training.state and process.workspace
+    fit(training.step)
+    assert process.workspace
 
 
 def test_a_limit_binds_only_its_own_pool(monkeypatch):
@@ -174,16 +176,24 @@ def test_n_is_a_whole_number_however_most_is_typed(most):
 
 
 def test_nothing_fits():
-    gpu = MockGpu("linear", 10, 0)
-    gpu.limit = 1
+    def job(n):
+        raise MemoryError
+
     with pytest.raises(gpumemlab.RunError, match="even at n = 1"):
-        gpu.fit(gpu.job, start=16)
+        fit(job, start=16)
 
 
-def test_a_spill_to_host_memory_does_not_count_as_fitting():
-    gpu = MockGpu("cubic", 500, 0)
-    found = gpu.fit(lambda n: setattr(gpu, "peak_bytes", gpu.need(n)))
-    assert 495 <= found.n <= 500
+def test_a_spill_to_host_memory_does_not_count_as_fitting(monkeypatch):
+    process = Process(monkeypatch)
+    assert 0.99 * 2048 <= fit(lambda n: setattr(process.gpu.torch, "peak", n**3)).n <= 2048
+
+
+def test_an_error_that_only_sounds_like_out_of_memory_passes_through():
+    def job(n):
+        raise RuntimeError("cannot allocate port for GPU worker")
+
+    with pytest.raises(RuntimeError, match="port"):
+        fit(job)
 
 
 @pytest.mark.parametrize(
@@ -192,9 +202,10 @@ def test_a_spill_to_host_memory_does_not_count_as_fitting():
         ({}, "either a job"),
         ({"job": print, "from_": []}, "either a job"),
         ({"job": print, "capacity": "24 GiB"}, "go with from_"),
-        ({"job": print, "device": "sim:h100"}, "cannot run on sim:h100"),
+        ({"job": print, "device": "sim:h100"}, "go with from_"),
+        ({"job": print, "gpu_memory": "24 GiB"}, "go with from_"),
         ({"job": print, "start": 0}, "between 1 and most"),
-        ({"job": print, "start": 2.5}, "start: '2.5' is not a whole number"),
+        ({"job": print, "start": 2.5}, "'2.5' is not a whole number"),
     ],
 )
 def test_options_that_do_not_go_together(options, message):

@@ -60,6 +60,13 @@ def test_what_the_driver_will_not_tell_is_unexplained(process, monkeypatch):
     assert "no memory figures" in repr(gpumemlab.ledger("cuda:0"))
 
 
+def test_a_pluggable_allocator_is_asked_nothing(process):
+    process.backend = "pluggable"
+    kept = process.tensor(400 * MiB)
+    assert gpumemlab.ledger().parts["unexplained"] == kept.size
+    assert gpumemlab.release({"kept": kept}).holders == {"kept": kept.size}
+
+
 def test_a_simulated_ledger_says_so():
     found = gpumemlab.ledger("sim:h100")
     assert "(simulated)" in found._repr_html_() and found.to_dict()["parts"]["free"] == H100.free_bytes
@@ -80,7 +87,7 @@ def test_release_says_what_each_step_gave(process, others):
     released = gpumemlab.release({"kept": kept})
     sizes = {name: size // MiB for name, size in released.steps.items()}
     assert sizes == {"CuPy pool": 300, "PyTorch pool": 500, "garbage": 800, "stored tracebacks": 700, "FFT plans": 128}
-    assert repr(released).startswith("Released 2.37 GiB.\nVariables still hold 400 MiB")
+    assert "2.37 GiB" in released.verdict()[0] and "400 MiB" in released.advice()[0]
 
 
 def test_a_plan_of_cupy_14_3_holds_only_tables_outside_the_pool(process):
@@ -112,7 +119,7 @@ def test_the_variables_are_the_callers_by_default(monkeypatch):
 def test_a_notebooks_last_error_lets_go_of_its_arrays():
     setup = """
 import gc, weakref
-from gpumemlab.programs.live.release import STEPS
+from gpumemlab.programs.live.release import forget_tracebacks
 
 class Array: pass
 
@@ -122,7 +129,7 @@ def fails():
     seen = weakref.ref(big)
     1 / 0
 """
-    check = "gc.collect()\nheld = bool(seen())\nSTEPS['stored tracebacks']()\nheld, bool(seen())"
+    check = "gc.collect()\nheld = bool(seen())\nforget_tracebacks()\nheld, bool(seen())"
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, [setup, "fails()", check])))
     NotebookClient(notebook, allow_errors=True).execute()
     assert notebook.cells[-1].outputs[0].data["text/plain"] == "(True, False)"

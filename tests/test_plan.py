@@ -6,14 +6,13 @@ from support import DATA, H100, cli
 
 import gpumemlab
 from gpumemlab import InputError
-from gpumemlab.device.simulator import Simulator
-from gpumemlab.device.targets import resolve
-from gpumemlab.experiments.plan.answer import Plan
-from gpumemlab.experiments.plan.bar import plan_bar
-from gpumemlab.experiments.plan.planning import read_demand
-from gpumemlab.experiments.plan.pricing import Pricing
-from gpumemlab.experiments.plan.room import Room
-from gpumemlab.experiments.plan.verify import allocates
+from gpumemlab.device.backends.simulator import Simulator
+from gpumemlab.device.devices import resolve
+from gpumemlab.device.handle import GPU
+from gpumemlab.experiments.plan.allocate import allocates
+from gpumemlab.experiments.plan.memory import Memory
+from gpumemlab.experiments.plan.plan_file import Demand
+from gpumemlab.experiments.plan.planning import solve
 from gpumemlab.model.sizes import GiB, MiB
 
 WORK = {"name": "work", "size_per_item": "4 KiB", "count": 3}
@@ -34,10 +33,21 @@ def test_the_text_leads_with_the_verdict_and_then_has_the_proof():
     made = plan({"size_per_item": GiB}, reserve=0)
     assert "verified" not in made.to_dict()
     made.verify()
-    assert made.sentences()[:2] == [
-        f"n = 78 fits on {H100.name} with malloc: it costs 78 GiB and leaves 678 MiB.",
-        "Verified on the simulator: the plan allocates, and the next n does not.",
-    ]
+    verdict, proof = repr(made).splitlines()[:2]
+    assert verdict.startswith("n = 78 fits") and "678 MiB" in verdict and proof.startswith("Verified on the simulator")
+
+
+def test_gpu_memory_is_the_total_that_nvidia_smi_shows(tmp_path):
+    (path := tmp_path / "plan.yml").write_text("reserve: 0\nbuffers: [{size_per_item: 2 MiB}]")
+    done = cli("plan", path, "--gpu-memory", "24GiB", "--verify", "--json")
+    overhead = H100.driver_reserve_bytes + H100.context_bytes + H100.withheld_bytes
+    assert (done.returncode, done.json["overhead_bytes"], done.json["verified"]) == (0, overhead, True)
+    assert done.json["n"] == (24 * GiB - overhead) // (2 * MiB)
+    whole = H100.total_bytes + H100.driver_reserve_bytes
+    assert plan(WORK, gpu_memory=whole).n == plan(WORK).n
+    assert plan(WORK, gpu_memory="100 MiB").n == 0
+    with pytest.raises(InputError, match="unit"):
+        plan(WORK, gpu_memory="24564")
 
 
 def test_millions_of_allocations_are_not_tried():
@@ -63,7 +73,7 @@ def test_n_allocates_and_the_next_does_not(listed, place, step):
     made = plan(*listed, WORK, device=place[0], allocator=place[1], reserve=0, multiple_of=step)
     assert made.n % step == 0
     for n, fits in (made.shown_n, made.fits), (made.n + step, False):
-        assert allocates(Simulator(made.profile), made.allocator, {}, made.pricing.blocks(n).runs()) == fits
+        assert allocates(GPU(Simulator(made.profile)), made.allocator, {}, made.pricing.requests(n)) == fits
 
 
 def test_the_heap_the_stack_and_the_reserve_count():
@@ -72,12 +82,12 @@ def test_the_heap_the_stack_and_the_reserve_count():
     assert 256 * MiB <= plan(WORK).left_bytes < 264 * MiB
 
 
-def test_an_fft_work_area_that_grows_with_n():
-    demand = read_demand({"buffers": [WORK], "reserve": 0, "fft": [{"length": 1000, "batch_per_item": 2}]}, {})
-    room = Room(H100, "malloc", H100.free_bytes)
-    made = Plan(resolve("sim:h100"), Pricing(demand, room, lambda length, batch: 8 * length * batch + 1000))
-    assert made.n == pytest.approx(H100.free_bytes / (3 * 4096 + 16_000), rel=0.011)
-    assert made.fits and made.buffers[-1]["size_bytes"] == 16_000 * made.n + 1000
+def test_an_fft_workspace_that_grows_with_n():
+    demand = Demand({"buffers": [WORK], "reserve": 0, "fft": [{"length": 1000, "batch_per_item": 2}]}, {})
+    memory = Memory(resolve("sim:h100"), H100, "malloc")
+    pricing, n = solve(demand, memory, lambda length, batch: 8 * length * batch + 1000)
+    assert n == pytest.approx(H100.free_bytes / (3 * 4096 + 16_000), rel=0.011)
+    assert pricing.fits(n) and pricing.requests(n)[-1].size == 16_000 * n + 1000
 
 
 def test_a_function_gives_what_the_file_does():
@@ -105,10 +115,9 @@ def test_a_plan_without_n_says_whether_it_fits(tmp_path):
 
 
 @given(st.lists(st.integers(1, 900 * MiB), min_size=1, max_size=6))
-def test_on_a_card_with_regions_the_bytes_short_are_exact(sizes):
+def test_on_a_gpu_with_regions_the_bytes_short_are_exact(sizes):
     made = gpumemlab.plan({"buffers": [{"size": size} for size in [*sizes, 1400 * MiB]]}, "sim:gtx690-windows")
-    runs = list(made.pricing.blocks(1).runs())
-    assert made.pricing.pack(runs, made.short_bytes).fits and not made.pricing.pack(runs, made.short_bytes - 1).fits
+    assert made.pricing._pack(1, made.short_bytes).fits and not made.pricing._pack(1, made.short_bytes - 1).fits
 
 
 def test_no_region_holds_it():
@@ -183,8 +192,7 @@ def test_a_count_as_people_type_it(tmp_path, count, expected):
 def test_any_n_has_exact_bytes_and_a_reason():
     made = plan({"size_per_item": GiB}, reserve="1 GiB")
     assert (made.n, made.at(78).short_bytes) == (77, 346 * MiB)
-    assert made.at(78).reason == "it costs 78 GiB beside the reserve of 1 GiB, and 78.66 GiB can be allocated"
-    assert "362,807,296 B short" in plan_bar(made, 78)
+    assert "reserve of 1 GiB" in made.at(78).reason and "346 MiB" in made.bar(78)
     assert "regions" in plan({"size_per_item": MiB}, device="sim:gtx690-windows").at(1400).reason
 
 
@@ -194,7 +202,7 @@ def mebibytes(allocator, device="auto"):
 
 
 @pytest.mark.parametrize(("allocator", "take"), [("torch", Process.tensor), ("cupy-pool", Process.array)])
-def test_an_idle_cache_is_room_for_its_own_pool_only(monkeypatch, allocator, take):
+def test_an_idle_cache_counts_for_its_own_pool_only(monkeypatch, allocator, take):
     process = Process(monkeypatch)
     take(process, 7 * GiB)
     assert mebibytes("malloc").n == 1024
@@ -205,7 +213,7 @@ def test_an_idle_cache_is_room_for_its_own_pool_only(monkeypatch, allocator, tak
 
 
 @pytest.mark.parametrize(("allocator", "take"), [("torch", Process.tensor), ("cupy-pool", Process.array)])
-def test_a_gap_in_a_pinned_segment_is_room(monkeypatch, allocator, take):
+def test_a_gap_beside_an_array_counts(monkeypatch, allocator, take):
     process = Process(monkeypatch)
     take(process, 7 * GiB)
     pin = take(process, 2 * MiB)

@@ -17,11 +17,12 @@ class Overhead:
     """What a GPU's total memory must hold beside a program's own allocations."""
 
     total_bytes: int
+    gpu_bytes: int  # the total of the GPU whose figures these are
     note: str  # a sentence with the parts, and where their figures come from
 
-    def available(self, gpu_memory: int | str) -> int:
-        """What is left for allocations on a GPU of this total. It is 0 where the overhead takes all."""
-        total = parse_size(gpu_memory)
+    def available(self, gpu_memory: int | str | None) -> int:
+        """What is left for allocations on a GPU of this total, or else on that one. It is 0 if nothing is."""
+        total = self.gpu_bytes if gpu_memory is None else parse_size(gpu_memory)
         if total < MiB:
             raise InputError(f"a GPU memory of {total:,} B is too small to be meant: give its unit, as in 24GiB")
         return max(0, total - self.total_bytes)
@@ -34,7 +35,8 @@ def overhead(profile: Profile | None = None, pytorch: bool = False, measured_byt
     """
     h100 = Profile.load(BUILT_IN["h100"])
     profile = profile or h100
-    parts = {"the driver's reserve": profile.driver_reserve_bytes or h100.driver_reserve_bytes or 0}
+    reserve = profile.driver_reserve_bytes or h100.driver_reserve_bytes or 0
+    parts = {"the driver's reserve": reserve}
     if measured_bytes is None:
         parts["the CUDA context"] = profile.total_bytes - sum(profile.regions())
         if pytorch:
@@ -43,7 +45,8 @@ def overhead(profile: Profile | None = None, pytorch: bool = False, measured_byt
         parts["the context and libraries (measured in this program)"] = measured_bytes
     total = sum(parts.values())
     listed = ", ".join(f"{format_size(size)} for {name}" for name, size in parts.items())
-    return Overhead(total, f"The overhead is {format_size(total)}, going by {profile.name}: {listed}.")
+    note = f"The overhead is {format_size(total)}, going by {profile.name}: {listed}."
+    return Overhead(total, profile.total_bytes + reserve, note)
 
 
 def require_one_budget(gpu_memory: object, capacity: object) -> None:

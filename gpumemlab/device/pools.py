@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..model.settings import VARIABLE, Settings
+from ..model.errors import InputError
+from ..model.pytorch import VARIABLE, Settings
 from . import driver
-from .targets import Target, resolve
+from .devices import DeviceInfo, resolve
 
 
 class CupyPool:
@@ -35,13 +36,17 @@ class CupyPool:
         count = self._pool.n_free_blocks()
         return [self._pool.free_bytes() // count] if count else []
 
+    def drop_fft_plans(self) -> None:
+        if self.fft_plans.get_curr_size():  # clearing collects garbage, which is slow
+            self.fft_plans.clear()
+
 
 class TorchPool:
     name, library = "PyTorch", "torch"
 
     def __init__(self, torch: Any, ordinal: int) -> None:
         self._cuda, self._ordinal = torch.cuda, ordinal
-        self.fft_plans = torch.backends.cuda.cufft_plan_cache[ordinal]
+        self.drop_fft_plans = torch.backends.cuda.cufft_plan_cache[ordinal].clear
         self.trim = torch.cuda.empty_cache
 
     def allocated_bytes(self) -> int:
@@ -104,11 +109,12 @@ def pools_on(ordinal: int | None) -> Iterator[list[LibraryPool]]:
         yield pools
 
 
-def trim_pools(ordinal: int | None) -> None:
-    """Give back the cached segments that hold no array."""
+def trim_pools(ordinal: int | None, library: str | None = None) -> None:
+    """Give back the cached segments that hold no array: of one library's pool, or of all."""
     with pools_on(ordinal) as pools:
         for pool in pools:
-            pool.trim()
+            if library in (None, pool.library):
+                pool.trim()
 
 
 def reserved_bytes(ordinal: int) -> int:
@@ -123,7 +129,7 @@ def working_ordinal() -> int | None:
     return max(ordinals, key=lambda ordinal: (reserved_bytes(ordinal), ordinal == current), default=None)
 
 
-def working_gpu(device: object) -> Target:
+def working_gpu(device: object) -> DeviceInfo:
     """The GPU that `device` names, where `auto` is the one on which this process does its work."""
     ordinal = working_ordinal() if device == "auto" else None
     return resolve(device if ordinal is None else f"cuda:{ordinal}")
@@ -133,7 +139,11 @@ def torch_settings() -> Settings:
     """This process's allocator settings. A PyTorch that has started no longer reads the environment, so it is asked."""
     torch = started_torch()
     if not torch:
-        return Settings.parse(os.environ.get(VARIABLE, os.environ.get("PYTORCH_ALLOC_CONF", "")))
+        variable = VARIABLE if VARIABLE in os.environ else "PYTORCH_ALLOC_CONF"
+        try:
+            return Settings.parse(os.environ.get(variable, ""))
+        except InputError as error:
+            raise InputError(f"{variable}: {error}") from None
     backend = torch.cuda.get_allocator_backend()
     if backend != "native":
         return Settings(backend=backend)

@@ -69,7 +69,7 @@ with pytest.raises(gpumemlab.Skipped, match="another process"):
         print(script(START + code))
 
 
-def test_fit_fills_the_card_with_a_cupy_job_and_gives_it_back():
+def test_fit_fills_the_gpu_with_a_cupy_job_and_gives_it_back():
     code = """
 free = runtime.memGetInfo()[0]
 found = gpumemlab.fit(lambda n: [cupy.empty((n, 1000, 1000), "f4"), cupy.empty((n, n))])
@@ -113,3 +113,62 @@ print(found, n)
     said = script(START + job + search + train)
     print(said)
     script(f"{START}{job}n = {said.split()[-1]}\n{train}")
+
+
+@needs_torch
+def test_a_resumed_job_that_really_runs_out_of_memory_goes_on_bit_for_bit():
+    code = """
+import torch
+torch.cuda.set_per_process_memory_fraction(2 * GiB / torch.cuda.mem_get_info()[1])
+
+def trained(with_fit):
+    torch.manual_seed(0)
+    cupy.random.seed(0)
+    layers = torch.nn.Linear(4096, 4096), torch.nn.BatchNorm1d(4096), torch.nn.Dropout(), torch.nn.Linear(4096, 9000)
+    model = torch.nn.Sequential(*layers).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler, scaler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), torch.amp.GradScaler()
+
+    def step(n):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = model(torch.randn(n + 1, 4096, device="cuda") + float(cupy.random.random())).logsumexp(1).mean()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.empty(n * MiB // 4, dtype=torch.uint8, device="cuda")  # fails between unscale_ and step
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+
+    for _ in range(3):
+        step(8)
+    if with_fit:
+        allocated = torch.cuda.memory_allocated()
+        found = gpumemlab.fit(step, start=100_000, allow_fill=True)
+        print(found)
+        assert torch.cuda.memory_allocated() <= allocated and found.n > 4000  # the copies took none of the 2 GiB
+    for _ in range(3):
+        step(8)
+    return [value.cpu() for value in model.state_dict().values()], (scaler.state_dict(), scheduler.state_dict())
+
+expected, found = trained(False), trained(True)
+assert all(map(torch.equal, found[0], expected[0])) and found[1] == expected[1]
+"""
+    print(script(START + code))
+
+
+@needs_torch
+@pytest.mark.skipif(not find_spec("rmm"), reason="needs RMM")
+def test_the_tools_work_under_a_pluggable_allocator():
+    code = """
+import rmm, torch
+from rmm.allocators.torch import rmm_torch_allocator
+rmm.reinitialize(pool_allocator=True, initial_pool_size=GiB, maximum_pool_size=GiB)
+torch.cuda.memory.change_current_allocator(rmm_torch_allocator)
+kept = torch.empty(24 * MiB, dtype=torch.uint8, device="cuda")
+assert "PyTorch live" not in gpumemlab.ledger().parts
+assert gpumemlab.release().holders == {"kept": 24 * MiB}
+found = gpumemlab.fit(lambda n: torch.empty(n * MiB, dtype=torch.uint8, device="cuda"), allow_fill=True)
+assert 990 <= found.n <= 1000, found
+"""
+    script(START + code)

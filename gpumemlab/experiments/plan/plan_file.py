@@ -1,19 +1,40 @@
-"""The keys of a plan file."""
+"""What a plan asks for: the keys of its file, and its buffers at any n."""
 
 from __future__ import annotations
 
-from typing import Self
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from ...device.allocators import AllocatorName
 from ...model.errors import InputError
+from ...model.reading import read_yaml
 from ...model.schema import Count, PositiveSize, Schema, Size
-from ...model.sizes import MiB
+from ...model.sizes import MiB, parse_size
 
-DEFAULT_RESERVE = 256 * MiB
+BASE_ALIGNMENT = 256  # what CUDA promises of every allocation
 MAX_BUFFERS = 1_000_000
 MAX_COUNT = 10**12
+Source = str | Path | Mapping[str, Any] | Callable[[int], Any]
+
+
+class Request(NamedTuple):
+    """A buffer at one n."""
+
+    name: str
+    size: int
+    copies: int = 1
+    alignment: int = BASE_ALIGNMENT
+    is_list: bool = False  # it has a count, even where that is 1 at this n
+
+    @property
+    def padded_size(self) -> int:
+        """A size that surely holds the buffer at an aligned address."""
+        return self.size and self.size + self.alignment - BASE_ALIGNMENT
 
 
 class Buffer(Schema):
@@ -29,32 +50,26 @@ class Buffer(Schema):
     def _usable(self) -> Self:
         if self.alignment.bit_count() != 1:
             raise InputError(f"the alignment must be a power of two, not {self.alignment}")
-        if not self.size and not {"size", "size_per_item"} & self.model_fields_set:
+        if not {"size", "size_per_item"} & self.model_fields_set:
             raise InputError("give a size or a size_per_item")
         return self
 
-    @property
-    def base_count(self) -> int:
-        """How many there are at n = 0."""
-        if self.count is not None:
-            return self.count
-        return 1 if self.count_per_item is None else 0
-
-    @property
-    def counted(self) -> bool:
-        return self.count_per_item is not None or self.base_count != 1
-
-    @property
-    def grows(self) -> bool:
-        if self.count_per_item:
-            return bool(self.size or self.size_per_item)
-        return bool(self.size_per_item and self.base_count)
+    def at(self, n: int, number: int) -> Request:
+        is_list = self.count_per_item is not None
+        count = int(not is_list) if self.count is None else self.count
+        return Request(
+            self.name or f"buffer {number}",
+            self.size + self.size_per_item * n,
+            count + (self.count_per_item or 0) * n,
+            max(self.alignment, BASE_ALIGNMENT),
+            is_list or count != 1,
+        )
 
 
 class Fft(Schema):
-    """The work area of a complex64 cuFFT plan for batch + batch_per_item × n transforms."""
+    """The workspace of a complex64 cuFFT plan for batch + batch_per_item × n transforms."""
 
-    name: str = "FFT work area"
+    name: str = "FFT workspace"
     length: Count = Field(ge=1, lt=2**31)
     batch: Count = Field(default=0, ge=0, lt=2**31)
     batch_per_item: Count = Field(default=0, ge=0, lt=2**31)
@@ -65,9 +80,57 @@ class Fft(Schema):
 
 class PlanFile(Schema):
     buffers: list[Buffer] = Field(default=[], max_length=MAX_BUFFERS)
-    reserve: Size = DEFAULT_RESERVE
+    reserve: Size = 256 * MiB
     heap: PositiveSize | None = None
     stack: PositiveSize | None = None
     allocator: AllocatorName = "malloc"
     multiple_of: Count = Field(default=1, ge=1, le=MAX_COUNT)
     fft: list[Fft] = Field(default=[], max_length=20)
+
+
+class Demand:
+    """The buffers of a plan file, of its content, or of a function from n to sizes. `options` replace its keys."""
+
+    def __init__(self, source: Source, options: Mapping[str, Any]) -> None:
+        given = PlanFile.parse(options)
+        self._function = source if callable(source) else None
+        self.spec = _read(source).model_copy(update={key: getattr(given, key) for key in given.model_fields_set})
+        if bool(self._function) == bool(self.spec.buffers):
+            raise InputError("buffers: give either a list of buffers or a function of n")
+        for name, uses in Counter(buffer.name for buffer in self.spec.buffers).items():
+            if name and uses > 1:
+                raise InputError(f"buffers: the name {name!r} is given twice")
+        self.ffts_grow = any(fft.batch_per_item for fft in self.spec.fft)
+        per_item = any({"size_per_item", "count_per_item"} & buffer.model_fields_set for buffer in self.spec.buffers)
+        self.grows = bool(self._function) or per_item or self.ffts_grow
+
+    def at(self, n: int) -> list[Request]:
+        if not self._function:
+            return [buffer.at(n, number) for number, buffer in enumerate(self.spec.buffers, 1)]
+        sizes = self._function(n)
+        if not isinstance(sizes, Mapping):
+            listed = sizes if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
+            sizes = {f"buffer {number}": size for number, size in zip(range(1, MAX_BUFFERS + 2), listed, strict=False)}
+        if len(sizes) > MAX_BUFFERS:
+            raise InputError(f"at n = {n:,} there are over {MAX_BUFFERS:,} buffers: use count_per_item instead")
+        return [Request(str(name), _size(name, size)) for name, size in sizes.items()]
+
+
+def _read(source: Source) -> PlanFile:
+    if callable(source):
+        return PlanFile()
+    if isinstance(source, Mapping):
+        return PlanFile.parse(source)
+    if isinstance(source, str | Path):
+        return PlanFile.parse(read_yaml(Path(source).expanduser()), str(source))
+    raise InputError(f"a plan is a file's path, its content as a dict, or a function of n, not {source!r:.60}")
+
+
+def _size(name: object, size: Any) -> int:
+    """The search may ask for more than `parse_size` allows, so whole numbers of any type pass by it."""
+    if isinstance(size, int | Real) and size >= 0 and size % 1 == 0:
+        return int(size)
+    try:
+        return parse_size(size)
+    except InputError as error:
+        raise InputError(f"buffers: {name!r}: {error}") from None

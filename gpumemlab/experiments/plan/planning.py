@@ -2,82 +2,88 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from os import PathLike
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ...device.allocators import ALLOCATORS
-from ...device.base import Device
+from ...device.devices import DeviceInfo
+from ...device.handle import GPU
+from ...device.overhead import overhead
+from ...device.pools import working_gpu
 from ...device.profiles import profile
-from ...device.session import Session
-from ...device.targets import Target
+from ...device.workers import Session
 from ...model.errors import InputError, Skipped
 from ...model.profile import Profile, fft_key
-from ...model.yaml_files import read_yaml
-from ...programs.live.pools import working_gpu
+from ...model.sizes import format_size, parse_size
 from ...results.profiles import keep_profile
 from .answer import Plan
-from .demand import Demand, FunctionDemand, Sizes
-from .plan_file import PlanFile
-from .pricing import FftWork, Pricing
-from .room import find_room
+from .memory import Memory
+from .plan_file import Demand, Request, Source
+from .pricing import Pricing
 
-Source = str | Path | Mapping[str, Any] | Sizes
+FIRST_FFT_N = 16
+Workspace = Callable[[int, int], int]  # an FFT's, in bytes, for a length and a batch
+read_demand = Demand  # OLD
 
 
-def plan(source: Source | Demand, device: object = "auto", **options: Any) -> Plan:
+def plan(source: Source | Demand, device: object = "auto", gpu_memory: int | str | None = None, **options: Any) -> Plan:
     """The largest n that fits.
 
     `source` is a plan file, its content as a dict, or a function from n to sizes (a list, or a dict by name).
+    With `gpu_memory` it is for an idle GPU of that total, which follows the rules of `device`, or else of an H100.
     `options` are a plan file's other keys: reserve, heap, stack, allocator, multiple_of and fft.
     """
-    demand = source if isinstance(source, Demand) else read_demand(source, options)
-    gpu, allocator = working_gpu(device), demand.spec.allocator
-    if ALLOCATORS[allocator].host:
-        raise InputError(f"allocator: {allocator} is host memory, and a plan sizes device memory")
-    if not ALLOCATORS[allocator].may_fill and not gpu.simulated:
-        raise InputError(f"allocator: {allocator} memory is never sized to fill a real GPU, which it can hang")
-    rules = profile(gpu, allocator, heap=bool(demand.spec.heap))
+    demand = source if isinstance(source, Demand) else Demand(source, options)
+    gpu = working_gpu("sim:h100" if device == "auto" and gpu_memory is not None else device)
+    allocator = ALLOCATORS[demand.spec.allocator]
+    if allocator.host:
+        raise InputError(f"allocator: {allocator.name} is host memory, and a plan sizes device memory")
+    if not allocator.may_fill and not gpu.simulated:
+        raise InputError(f"allocator: {allocator.name} memory is never sized to fill a real GPU, which it can hang")
+    rules = profile(gpu, allocator.name, heap=bool(demand.spec.heap))
+    workspace, overhead_bytes = partial(_fft_workspace, gpu, rules), 0
+    if gpu_memory is not None:
+        taken = overhead(rules)  # the plan's reserve is for the libraries
+        free_bytes = taken.available(gpu_memory) + rules.free_bytes - sum(rules.regions())
+        total_bytes = free_bytes + rules.total_bytes - rules.free_bytes
+        rules = rules.model_copy(update={"free_bytes": free_bytes, "total_bytes": total_bytes})
+        gpu = replace(gpu, name=f"a GPU of {format_size(parse_size(gpu_memory))}", profile=rules, note=taken.note)
+        overhead_bytes = taken.total_bytes
     try:
-        return Plan(gpu, Pricing(demand, find_room(gpu, rules, allocator), _fft_work(gpu, rules)))
+        memory = Memory(gpu, rules, allocator.name)
+        return Plan(gpu, demand, memory, *solve(demand, memory, workspace), overhead_bytes)
     except Skipped as reason:
         raise InputError(f"cannot predict: {reason}") from None
 
 
-def read_demand(source: Source, options: Mapping[str, Any]) -> Demand:
-    given = PlanFile.parse(options)
-    if callable(source):
-        demand: Demand = FunctionDemand(given, source)
-    else:
-        changes = {key: getattr(given, key) for key in given.model_fields_set}
-        demand = Demand(_read_spec(source).model_copy(update=changes))
-    demand.check()
-    return demand
+def solve(demand: Demand, memory: Memory, workspace: Workspace) -> tuple[Pricing, int | None]:
+    """The plan's costs, and its largest n. An FFT's workspace is measured at one n, and scaled to the others."""
+
+    def measured_at(measured_n: int) -> Pricing:
+        measured = [(fft, workspace(fft.length, fft.batch_at(measured_n))) for fft in demand.spec.fft]
+
+        def requests(n: int) -> list[Request]:
+            ffts = [Request(fft.name, size * fft.batch_at(n) // fft.batch_at(measured_n)) for fft, size in measured]
+            return demand.at(n) + ffts
+
+        return Pricing(demand.spec, memory, requests)
+
+    pricing = measured_at(FIRST_FFT_N)
+    n = pricing.largest_n() if demand.grows else None
+    if n and demand.ffts_grow:
+        n, step = measured_at(n).largest_n(), demand.spec.multiple_of
+        while not (pricing := measured_at(n)).fits(n) and n:
+            n = n * 99 // 100 // step * step
+    return pricing, n
 
 
-def _read_spec(source: str | Path | Mapping[str, Any]) -> PlanFile:
-    if isinstance(source, Mapping):
-        return PlanFile.parse(source)
-    if not isinstance(source, str | PathLike):
-        raise InputError(f"a plan is a file's path, its content as a dict, or a function of n, not {source!r:.60}")
-    return PlanFile.parse(read_yaml(Path(source).expanduser()), str(source))
-
-
-def _fft_work(gpu: Target, rules: Profile) -> FftWork:
-    """Work areas from the profile. One that it lacks is measured in a worker, and stored."""
-    areas = dict(rules.fft_work_bytes)
-
-    def work_area(length: int, batch: int) -> int:
-        key = fft_key(length, batch)
-        if key not in areas:
-            with Session(gpu) as session:
-                areas[key] = session.fresh(_plan_fft, length, batch)
-            keep_profile(rules.model_copy(update={"fft_work_bytes": areas}))
-        return areas[key]
-
-    return work_area
-
-
-def _plan_fft(device: Device, length: int, batch: int) -> int:
-    return device.plan_fft(length, batch)
+def _fft_workspace(gpu: DeviceInfo, rules: Profile, length: int, batch: int) -> int:
+    """From the profile. One that it lacks is measured in a worker, and stored."""
+    key = fft_key(length, batch)
+    if key not in rules.fft_work_bytes:
+        with Session(gpu) as session:
+            rules.fft_work_bytes[key] = session.run(GPU.plan_fft, length, batch)
+        keep_profile(rules)
+    return rules.fft_work_bytes[key]

@@ -1,199 +1,170 @@
-"""The largest batch size that fits, from snapshots of two smaller ones and without a failed try."""
+"""The largest batch size that runs, predicted from PyTorch snapshots of two smaller ones."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...device.devices import resolve
+from ...device.overhead import overhead, require_one_budget
 from ...device.profiles import profile
-from ...device.targets import resolve
 from ...model.errors import InputError
-from ...model.replay import least_memory, runs_in
-from ...model.rules import Rules
-from ...model.scaling import Growth, Sample, Scaling
-from ...model.settings import Settings
-from ...model.sizes import MAX_BYTES, format_size, parse_count, parse_size
-from ...plots.answer import Answer, Row
-from ..analyse.readers.snapshots import Snapshot, parse_snapshot, read_snapshot
+from ...model.replay import minimum_memory, runs_in
+from ...model.search import largest
+from ...model.sizes import format_size, parse_count, parse_size
+from ...plots.answer import Answer, Table
+from ..analyse.readers.snapshots import Snapshot, parse_snapshots, read_snapshots
+from .scaling import Scaling
 
+Snapshots = Mapping[Any, Any] | Iterable[tuple[Any, Any]]  # by batch size
+
+# Each margin covers the largest overestimate that the recorded jobs show in its case.
+USUAL_MARGIN, ROUGH_MARGIN, MARGIN_OF_UNMATCHED = 0.03, 0.16, 0.125
 # Two snapshots are of one job if most of each pairs off with the other, or all of the shorter one does.
-MOSTLY_IN_STEP, WHOLLY_IN_STEP = 0.75, 0.95
-FIXED_TOLERANCE = 0.1
-LEAST_GROWING = 0.001
-WORTH_A_NOTE = 0.02
+MOSTLY, WHOLLY = 0.75, 0.95
 
 
 @dataclass(repr=False)
 class BatchSize(Answer):
-    n: int  # 0 if not even a batch of 1 fits
-    capacity_bytes: int
-    settings: Settings
-    least_bytes: dict[int, int]  # by batch size: the two that were recorded, n and n + 1
-    recorded: list[int]  # their batch sizes
-    notes: list[str] = field(default_factory=list)
-    simulated: bool = False  # the capacity is a simulated card's
+    n: int | None  # 0 if not even a batch of 1 fits, and None for "cannot tell"
+    margin: float  # a batch that is larger by this share runs in the replay too
+    capacity_bytes: int  # for PyTorch's pool
+    overhead_bytes: int
+    settings: str
+    simulated: bool  # whether the GPU is
+    least_bytes: dict[int, int]  # the minimum pool, by batch size
+    headline: str
+    notes: list[str]
 
-    def sentences(self) -> list[str]:
-        room = format_size(self.capacity_bytes)
-        if self.settings.text:
-            room += f" with {self.settings.text}"
-        if self.n:
-            verdict = f"A batch of {self.n:,} is the largest that fits in {room}: it needs {self._needs(self.n)}."
-        else:
-            verdict = f"No batch fits in {room}: a batch of 1 needs {self._needs(1)}."
-        smaller, larger = self.recorded
-        basis = f"Predicted from snapshots at {smaller:,} and {larger:,}, not tried."
-        return [verdict, *self.notes, basis]
+    def verdict(self) -> list[str]:
+        return [self.headline]
 
-    def listings(self) -> list[list[Row]]:
-        rows = sorted(self.least_bytes.items())
-        return [[{"batch": batch, "least_bytes": least} for batch, least in rows]]
+    def tables(self) -> list[Table]:
+        return [Table([{"batch": batch, "minimum_pool_bytes": size} for batch, size in self.least_bytes.items()])]
+
+    def caveats(self) -> list[str]:
+        return self.notes
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "n": self.n,
-            "capacity_bytes": self.capacity_bytes,
-            "settings": self.settings.text,
-            "batches": self.listings()[0],
-            "origin": "predicted",
-            "simulated": self.simulated,
-            "notes": self.notes,
-        }
-
-    def _needs(self, batch: int) -> str:
-        return format_size(self.least_bytes[batch])
+        found = vars(self) | {"origin": "predicted"}
+        found["batches"] = [{"batch": batch, "least_bytes": size} for batch, size in found.pop("least_bytes").items()]
+        return found
 
 
 def batch_size(
-    from_: Mapping[Any, Any] | Iterable[tuple[Any, Any]],
+    from_: Snapshots,
     capacity: int | str | None = None,
     settings: str | None = None,
     device: object = None,
+    gpu_memory: int | str | None = None,
+    most: int = 2**31 - 1,
+    multiple_of: int = 1,
 ) -> BatchSize:
-    """`from_` has two batch sizes, each with its snapshot. Without `capacity`, the room is all that `device` has."""
-    room = _room(capacity, device)
-    snapshots = _read(from_)
-    small_batch, large_batch = sorted(snapshots)
-    small, large = snapshots[small_batch], snapshots[large_batch]
+    """Without `gpu_memory` or `capacity`, the job has all of `device`. Of a job's GPUs, the worst decides."""
+    require_one_budget(gpu_memory, capacity)
+    (small_batch, smalls), (large_batch, larges) = _read(from_)
+    ratio = small_batch / large_batch
+    scalings = [Scaling(large, small, ratio) for small, large in zip(smalls, larges, strict=True)]
+    scaling = max(scalings, key=lambda each: each.growing_bytes)
+    small, large = scaling.other, scaling.snapshot
+    _require_one_job(scaling, Scaling(small, large, 1 / ratio))
     chosen = large.settings if settings is None else large.settings.changed_to(settings)
-    smaller = Sample(small_batch, small.trace, small.earlier)
-    larger = Sample(large_batch, large.trace, large.earlier)
-    scaling = Scaling(larger, smaller)
-    _require_one_job(scaling, Scaling(smaller, larger), max(small.earlier_bytes, large.earlier_bytes))
 
-    def fits(batch: int) -> bool:
-        return runs_in(room.size, scaling.at(batch), room.allocators, "torch", chosen)
+    gpu = resolve(device or "auto") if device or (gpu_memory is None and capacity is None) else None
+    rules = gpu and profile(gpu)
+    allocators = rules.allocators if rules else {}
+    taken = overhead(rules, pytorch=True)
+    if capacity is None:
+        pool_bytes, overhead_bytes = taken.available(gpu_memory), taken.total_bytes
+        where = f"on a GPU of {format_size(taken.gpu_bytes if gpu_memory is None else parse_size(gpu_memory))}"
+    else:
+        pool_bytes, overhead_bytes = parse_size(capacity), 0
+        where = f"in a pool of {format_size(pool_bytes)}, beside which the GPU must hold the overhead"
+    notes = [f"The allocator's settings are {chosen.name}.", *chosen.notes, taken.note]
+    if gpu and gpu.note:
+        notes.append(gpu.note)
 
-    def needs(batch: int) -> int:
-        trace = snapshots[batch].trace if batch in snapshots else scaling.at(batch)
-        return least_memory(trace, room.allocators, "torch", chosen)
-
-    n = _largest(fits, start=large_batch)
-    least = {batch: needs(batch) for batch in {small_batch, large_batch, n, n + 1} if batch}
-    if n:
-        least[n] = min(least[n], room.size)  # it ran there; near the limit, a cache can fail on a larger card
-    notes = [*room.notes, *chosen.notes, *_caveats(small, large, scaling)]
-    return BatchSize(n, room.size, chosen, least, [small_batch, large_batch], notes, room.simulated)
-
-
-@dataclass(frozen=True)
-class _Room:
-    size: int
-    allocators: Mapping[str, Rules]
-    notes: list[str]
-    simulated: bool = False
-
-
-def _room(capacity: int | str | None, device: object) -> _Room:
-    if capacity is not None and device is None:
-        note = "That room is for PyTorch's pool alone: the CUDA context and the libraries' kernels come on top."
-        return _Room(parse_size(capacity), {}, [note])
-    target = resolve("auto" if device is None else device)
-    found = profile(target)
-    notes = [target.note] if target.note else []
-    if capacity is not None:
-        return _Room(parse_size(capacity), found.allocators, notes, target.simulated)
-    notes.append(
-        f"The room is all that {found.name} has after a bare context; the libraries' kernels will take some of it."
-    )
-    return _Room(sum(found.regions()), found.allocators, notes, target.simulated)
-
-
-def _read(from_: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> dict[int, Snapshot]:
-    try:
-        pairs = [(batch, source) for batch, source in (from_.items() if isinstance(from_, Mapping) else from_)]
-    except (TypeError, ValueError):
-        raise InputError("from_ takes batch sizes with snapshots, like {4: 'a.pickle', 8: 'b.pickle'}") from None
-    batches = [parse_count(batch) for batch, _ in pairs]
-    if len(batches) != 2 or batches[0] == batches[1] or min(batches) < 1:
-        raise InputError(f"give snapshots of two different batch sizes of at least 1, not of {batches}")
-    return {batch: _snapshot(batch, source) for batch, (_, source) in zip(batches, pairs, strict=True)}
-
-
-def _snapshot(batch: int, source: Any) -> Snapshot:
-    is_path = isinstance(source, str | Path)
-    snapshot = read_snapshot(Path(source).expanduser()) if is_path else parse_snapshot(source)
-    if snapshot.trace.refused:
-        raise InputError(f"the job at batch {batch:,} ran out of memory: record a batch size that runs")
-    if not snapshot.has_history:
-        raise InputError(
-            f"the snapshot at batch {batch:,} has no history: "
-            "call torch.cuda.memory._record_memory_history() before the job starts"
-        )
-    return snapshot
-
-
-def _require_one_job(larger: Scaling, smaller: Scaling, earlier_bytes: int) -> None:
-    """`earlier_bytes` predate a history, so they may be taken as fixed in error."""
-    batches = f"{smaller.sample.batch:,} and {larger.sample.batch:,}"
-    if larger.share(Growth.PROPORTIONAL) + larger.share(Growth.UNKNOWN) < LEAST_GROWING:
-        raise InputError(f"next to nothing grows between the snapshots at batches {batches}: are they of one run?")
-    different = f"the snapshots are not the same job at batches {batches}"
-    less_in_step, more_in_step = sorted([larger.in_step, smaller.in_step])
-    if less_in_step < MOSTLY_IN_STEP and more_in_step < WHOLLY_IN_STEP:
-        raise InputError(
-            f"{different}: only {less_in_step:.0%} of what differs between them is in that ratio. "
-            "Check the batch sizes, and record both with the same model and input shapes"
-        )
-    less_fixed, more_fixed = sorted([larger.fixed_peak_bytes, smaller.fixed_peak_bytes])
-    if more_fixed - less_fixed > FIXED_TOLERANCE * more_fixed + earlier_bytes:
-        raise InputError(
-            f"{different}: what does not grow with the batch takes {format_size(less_fixed)} in one and "
-            f"{format_size(more_fixed)} in the other. Record both with the same model, optimizer and steps"
-        )
-
-
-def _caveats(small: Snapshot, large: Snapshot, scaling: Scaling) -> list[str]:
-    caveats = []
+    margin = USUAL_MARGIN + MARGIN_OF_UNMATCHED * scaling.unmatched_bytes / scaling.growing_bytes
     if small.starts_mid_run or large.starts_mid_run:
-        caveats.append(
-            "A history starts mid-run, which can put this off by a sixth: start recording before the model is made."
+        margin = ROUGH_MARGIN
+        notes.append("A history starts mid-run. For a smaller margin, start recording before the model is made.")
+    elif chosen.backend != "native" or chosen.roundup_power2_divisions:
+        margin = ROUGH_MARGIN
+
+    def runs(batch: float) -> bool:
+        return all(runs_in(pool_bytes, each.at(batch / large_batch), allocators, "torch", chosen) for each in scalings)
+
+    def search() -> int:
+        """Near the limit a smaller batch can fail where a larger one runs, so each stage goes down from the last."""
+        n = largest(
+            lambda n: large.trace.peak_with(scaling.at(n / large_batch).sizes) <= pool_bytes,
+            large_batch,
+            most,
+            multiple_of,
+            0.01,
         )
-    if len(large.trace.steps) == 1:
-        caveats.append("Only one optimizer step was recorded, and a job's second usually needs more: record three.")
-    if scaling.share(Growth.UNKNOWN) >= WORTH_A_NOTE:
-        caveats.append(
-            f"{scaling.share(Growth.UNKNOWN):.0%} of the bytes have no match in the other snapshot, "
-            "and are taken to grow with the batch."
-        )
-    if scaling.share(Growth.WORK_AREA) >= WORTH_A_NOTE:
-        caveats.append(
-            "Libraries such as cuDNN choose work areas by shape; those that follow no rule keep their sizes here."
-        )
-    return caveats
+        n = largest(lambda n: runs(n * (1 + margin)), n, most, multiple_of)
+        return largest(runs, n, n, multiple_of)
+
+    traces = {small_batch: small.trace, large_batch: large.trace}
+    if doubt := _doubt(small) or _doubt(large):
+        n, headline = None, f"Cannot tell which batch size runs: {doubt}."
+    elif n := search():
+        headline = f"A batch of {n:,} is predicted to run, with a margin of {margin:.0%}, {where}."
+        traces[n] = scaling.at(n / large_batch)
+    else:
+        headline = f"No batch fits {where}."
+    least = {batch: minimum_memory(traces[batch], allocators, "torch", chosen) for batch in sorted(traces)}
+    simulated = bool(gpu and gpu.simulated)
+    return BatchSize(n, margin, pool_bytes, overhead_bytes, chosen.text, simulated, least, headline, notes)
 
 
-def _largest(fits: Callable[[int], bool], start: int) -> int:
-    """Double until it fails, then bisect."""
-    runs, fails = 0, start
-    while fails <= MAX_BYTES and fits(fails):
-        runs, fails = fails, 2 * fails
-    while fails - runs > 1:
-        middle = (runs + fails) // 2
-        if fits(middle):
-            runs = middle
-        else:
-            fails = middle
-    return runs
+def _read(from_: Snapshots) -> list[tuple[int, list[Snapshot]]]:
+    """The two batch sizes in order, each with a snapshot for each GPU."""
+    try:
+        given = {parse_count(batch): source for batch, source in dict(from_).items()}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"give batch sizes with snapshots, like {{4: 'a.pickle', 8: 'b.pickle'}}: {error}") from None
+    if len(given) != 2 or min(given) < 1:
+        raise InputError(f"give snapshots of two different batch sizes of at least 1, not of {list(given)}")
+    read = {}
+    for batch, source in sorted(given.items()):
+        is_path = isinstance(source, str | Path)
+        read[batch] = read_snapshots(Path(source).expanduser()) if is_path else parse_snapshots(source)
+        if any(snapshot.trace.failures for snapshot in read[batch]):
+            raise InputError(f"the job at batch {batch:,} ran out of memory: record a batch size that runs")
+        if not any(snapshot.has_history for snapshot in read[batch]):
+            raise InputError(
+                f"the snapshot at batch {batch:,} has no history: "
+                "call torch.cuda.memory._record_memory_history() before the job starts"
+            )
+    if len(set(map(len, read.values()))) > 1:
+        raise InputError("the snapshots are not the same job: they cover different numbers of GPUs")
+    return list(read.items())
+
+
+def _require_one_job(larger: Scaling, smaller: Scaling) -> None:
+    if larger.growing_bytes <= sum(larger.snapshot.trace.sizes) / 1000:
+        raise InputError("next to nothing grows between the snapshots: are they of one batch size?")
+    less_paired, more_paired = sorted(each.paired_bytes / max(1, each.growing_bytes) for each in (larger, smaller))
+    if less_paired < MOSTLY and more_paired < WHOLLY:
+        raise InputError(
+            f"the snapshots are not the same job at those batch sizes: only {less_paired:.0%} of what differs between "
+            "them is in that ratio. Check the batch sizes, and record both with the same model and input shapes"
+        )
+    less_fixed, more_fixed = sorted([larger.fixed_peak_bytes(), smaller.fixed_peak_bytes()])
+    # Blocks from before a history may be taken as fixed in error.
+    if more_fixed - less_fixed > more_fixed / 10 + max(larger.snapshot.earlier_bytes, larger.other.earlier_bytes):
+        raise InputError(
+            f"the snapshots are not the same job: what does not grow with the batch takes {format_size(less_fixed)} "
+            f"in one and {format_size(more_fixed)} in the other. Record both with the same model, optimizer and steps"
+        )
+
+
+def _doubt(snapshot: Snapshot) -> str:
+    """Why the snapshot does not show what the job needs in the long run, if it does not."""
+    if len(snapshot.trace.steps) == 1:
+        return "only one optimizer step was recorded, and the second usually needs more. Record three"
+    return ""

@@ -3,154 +3,175 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Self, overload
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
 
-from pydantic import model_validator
-
-from ...device.targets import resolve
+from ...device.devices import resolve
+from ...device.pools import torch_settings
 from ...model.errors import InputError, RunError
-from ...model.schema import Count, Schema
-from ...model.settings import VARIABLE
-from ...model.sizes import ceil_div, format_size
-from ...plots.answer import Answer, Row
-from ..live.configured import torch_settings
-from .meter import Meter
-from .search import Search
-from .trials import JobTrials, Try
+from ...model.pytorch import VARIABLE
+from ...model.search import largest
+from ...model.sizes import MiB, format_size, parse_count, round_up
+from ...plots.answer import Answer, Table
+from ..errors.recognise import is_out_of_memory
+from ..live.release import forget_tracebacks
+from .batch_size import BatchSize, Snapshots, batch_size
+from .trials import MOST_RUNS, Trials, Try
 
-if TYPE_CHECKING:
-    from .batch_size import BatchSize
-
-MOST = 2**31 - 1
-WORTH_A_NOTE = 0.95  # a peak below this share of the room
 Whole = int | float | str  # such as 1e6 or "4,096"
-Snapshots = Mapping[Any, Any] | Iterable[tuple[Any, Any]]  # by batch size
-
-
-class Candidates(Schema):
-    """The values of n that may be tried."""
-
-    start: Count = 1
-    most: Count = MOST
-    multiple_of: Count = 1
-
-    @model_validator(mode="after")
-    def _in_order(self) -> Self:
-        if not 1 <= self.start <= self.most or not 1 <= self.multiple_of <= self.most:
-            raise InputError(
-                f"start ({self.start}) and multiple_of ({self.multiple_of}) must lie between 1 and most ({self.most})"
-            )
-        return self
+GROWTH = 8  # of n, from one short try to the next
+REACH = 32  # a line through two peaks is followed to this many times the larger n
 
 
 @dataclass(repr=False)
 class Fit(Answer):
     n: int
     tries: list[Try]
-    room_bytes: int | None = None
-    notes: list[str] = field(default_factory=list)
+    room_bytes: int | None  # the most that the peak could be
+    notes: list[str]
 
     def __index__(self) -> int:
         return self.n
 
-    def sentences(self) -> list[str]:
-        proof = [tried for tried in self.tries if tried.n == self.n and tried.fits][-1]
-        verdict = f"n = {self.n:,} lasts: it ran {proof.runs} times in a row"
+    def verdict(self) -> list[str]:
+        proof = [tried for tried in self.tries if tried.n == self.n][-1]
+        verdict = f"n = {self.n:,} lasts: the job ran {proof.runs} times in a row"
         if proof.peak_bytes and self.room_bytes:
             verdict += f", with a peak of {format_size(proof.peak_bytes)} of {format_size(self.room_bytes)}"
-        return [f"{verdict}.", *self.notes]
+        return [f"{verdict}."]
 
-    def listings(self) -> list[list[Row]]:
-        return [[asdict(tried) for tried in self.tries]]
+    def tables(self) -> list[Table]:
+        return [Table([asdict(tried) for tried in self.tries])]
+
+    def caveats(self) -> list[str]:
+        return self.notes
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
-
-
-@overload
-def fit(
-    job: Callable[[int], object],
-    *,
-    start: Whole = ...,
-    most: Whole = ...,
-    multiple_of: Whole = ...,
-    allow_fill: bool = ...,
-    quiet: bool = ...,
-    device: object = ...,
-) -> Fit: ...
-
-
-@overload
-def fit(
-    *,
-    from_: Snapshots,
-    capacity: int | str | None = ...,
-    settings: str | None = ...,
-    device: object = ...,
-) -> BatchSize: ...
 
 
 def fit(
     job: Callable[[int], object] | None = None,
     *,
     start: Whole = 1,
-    most: Whole = MOST,
+    most: Whole = 2**31 - 1,
     multiple_of: Whole = 1,
     allow_fill: bool = False,
     quiet: bool = False,
+    device: object = None,
     from_: Snapshots | None = None,
+    gpu_memory: int | str | None = None,
     capacity: int | str | None = None,
     settings: str | None = None,
-    device: object = None,
-) -> Answer:
+) -> Fit | BatchSize:
     """The largest n for which `job(n)` runs again and again without running out of memory.
 
-    Any other exception passes through. With `from_`, pairs of a batch size and its PyTorch snapshot, no job is run:
-    n is predicted for `capacity` or `device`, under `settings`.
+    The job's training is undone, and any other exception passes through. With `from_`, two batch sizes and their
+    PyTorch snapshots, no job is run: n is predicted for `gpu_memory`, `capacity` or `device`, under `settings`.
     """
+    start, most, step = parse_count(start), parse_count(most), parse_count(multiple_of)
+    if not 1 <= start <= most or not 1 <= step <= most:
+        raise InputError(f"start ({start}) and multiple_of ({step}) must lie between 1 and most ({most})")
     if from_ is not None and job is None:
-        from .batch_size import batch_size
-
-        return batch_size(from_, capacity=capacity, settings=settings, device=device)
+        return batch_size(from_, capacity, settings, device, gpu_memory, most, step)
     if from_ is not None or not callable(job):
         raise InputError("give fit either a job, which is a function of n, or from_, two batch sizes with snapshots")
-    if capacity is not None or settings is not None:
-        raise InputError("capacity and settings go with from_: a job runs on this GPU, under this process's settings")
-    sizes = Candidates.parse({"start": start, "most": most, "multiple_of": multiple_of})
-    return fit_job(job, Meter(allow_fill, _named_ordinal(device)), sizes, quiet)
+    gpu = None if device in (None, "auto") else resolve(device)
+    if (gpu_memory, capacity, settings) != (None, None, None) or (gpu and gpu.simulated):
+        raise InputError(
+            "a job runs on a real GPU as it is: gpu_memory, capacity, settings and a simulated device go with from_"
+        )
 
-
-def fit_job(job: Callable[[int], object], meter: Meter, sizes: Candidates, quiet: bool) -> Fit:
-    multiple_of = sizes.multiple_of
-    meter.begin()
-    trials = JobTrials(job, meter, multiple_of, quiet)
-    most_units = sizes.most // multiple_of
-    n = multiple_of * Search(trials, most_units).largest(min(ceil_div(sizes.start, multiple_of), most_units))
+    # People call fit just after running out of memory, and that error's frames hold most of the GPU.
+    if is_out_of_memory(getattr(sys, "last_value", None) or Exception()):
+        forget_tracebacks()
+    trials = Trials(job, gpu.ordinal if gpu else None, allow_fill, quiet)
+    with _libraries_prepared(trials):
+        n = _search(trials, start, most // step * step, step)
     if not n:
-        raise RunError(f"the job runs out of memory even at n = {multiple_of:,}")
-    notes = [*trials.confirmed[n].notes(), *meter.notes(), *_fragmentation_notes(n, trials)]
-    return Fit(n, trials.tries, trials.room_bytes, notes)
+        raise RunError(f"the job runs out of memory even at n = {step:,}")
+    return Fit(n, trials.tries, trials.available_bytes or None, list(_notes(trials, n)))
 
 
-def _fragmentation_notes(n: int, trials: JobTrials) -> list[str]:
+@contextmanager
+def _libraries_prepared(trials: Trials) -> Iterator[None]:
+    with ExitStack() as stack:
+        if cupy := sys.modules.get("cupy"):  # its generators cannot be copied, so the tries get others
+            stack.enter_context(patch.dict(cupy.random._generator._random_states, clear=True))
+        if "torch" in sys.modules:
+            from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+            stack.enter_context(register_optimizer_step_pre_hook(trials.see_step))
+        compiled = _compiled_graphs()
+        yield
+    # Once it has seen several sizes, torch.compile makes other kernels, which round differently.
+    if _compiled_graphs() > compiled:
+        sys.modules["torch"].compiler.reset()
+
+
+def _compiled_graphs() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
+
+
+def _search(trials: Trials, start: int, most: int, step: int) -> int:
+    """Short tries at small sizes show how the peak grows. The search begins where that line fills the memory."""
+    n = min(round_up(start, step), most)
+    while n < most and trials.passes(n, runs=2):  # the second run has the optimizer's state from its start
+        guess = _fills_memory(trials)
+        if guess and guess <= REACH * n and len(_rising(trials)) > 1:
+            n = min(max(n, guess // step * step), most)
+            break
+        n = min(n * (2 if guess and guess <= REACH * n else GROWTH), most)
+
+    # An optimizer's state fragments the cache, which blurs the limit.
+    precision = 0.025 if trials.trains else 0.01
+    if trials.available_bytes and trials.passes(n) and 0 < _fills_memory(trials) <= n * (1 + precision):
+        return n
+    # With no peak to read, nothing shows that the cache has settled. So only the last tries are long ones.
+    runs = MOST_RUNS if trials.available_bytes else 1
+    n = largest(partial(trials.passes, runs=runs), n, most, step, precision)
+    return n and largest(trials.passes, n, n, step, precision)
+
+
+def _peaks(trials: Trials) -> list[tuple[int, int]]:
+    return [(tried.n, tried.peak_bytes) for tried in trials.tries if tried.peak_bytes]
+
+
+def _rising(trials: Trials) -> list[int]:
+    """The sizes whose peaks stand clear of the first. At small n, the optimizer's own peak hides the batch's."""
+    peaks = _peaks(trials)
+    return [n for n, peak in peaks if peak > 1.1 * peaks[0][1]]
+
+
+def _fills_memory(trials: Trials) -> int:
+    """The n at which the line through the last two peaks nearly fills the memory; 0 where they do not rise."""
+    peaks = _peaks(trials)
+    if len(peaks) < 2:
+        return 0
+    (smaller, smaller_peak), (n, peak) = peaks[-2:]
+    if peak <= smaller_peak:
+        return 0
+    aim = 0.98 if trials.trains else 0.996  # the rest is lost to fragmentation and to whole pages
+    return int(aim * (n + (trials.available_bytes - peak) * (n - smaller) / (peak - smaller_peak)))
+
+
+def _notes(trials: Trials, n: int) -> Iterator[str]:
+    if trials.leak_bytes > 0:
+        yield f"Each run keeps at least {format_size(trials.leak_bytes)} more. While that goes on, no n lasts for ever."
+    elif trials.kept_bytes > MiB:  # smaller blocks have small segments of their own
+        yield (
+            f"This n is confirmed for this process only: the job keeps {format_size(trials.kept_bytes)} from the "
+            "tries, which a new process would place elsewhere. Allocate that before calling fit."
+        )
     ran_once = max((tried.n for tried in trials.tries if tried.runs > 1 and not tried.fits), default=0)
-    peak, room = trials.confirmed[n].peak_bytes, trials.room_bytes
-    if not trials.trains or not ran_once or not room or peak > WORTH_A_NOTE * room:
-        return []
-    if torch_settings().expandable_segments or sys.platform == "win32":
-        return []
-    return [
-        f"Up to n = {ran_once:,} ran once, and then failed in a fragmented cache. Starting Python with "
-        f"{VARIABLE}=expandable_segments:True may let such a size last: run `fit` again under it."
-    ]
-
-
-def _named_ordinal(device: object) -> int | None:
-    if device in (None, "auto"):
-        return None
-    gpu = resolve(device)
-    if gpu.simulated:
-        raise InputError(f"a job cannot run on {gpu.spec}: to predict for it, give from_ two snapshots of the job")
-    return gpu.ordinal
+    is_fragmented = trials.trains and trials.available_bytes and ran_once > 1.04 * n
+    if is_fragmented and not torch_settings().expandable_segments and sys.platform != "win32":
+        yield (
+            f"Up to n = {ran_once:,} ran once, and then failed of fragmentation. Such a size may last if Python starts "
+            f"with {VARIABLE}=expandable_segments:True."
+        )

@@ -1,19 +1,32 @@
-"""The tries of a job: each starts from empty caches, and leaves them alone between its runs."""
+"""Tries of a job in this process. Each starts as the job itself would, and is undone afterwards.
+
+An optimizer makes its state during its first step, and cuBLAS its workspaces at the first product. Both land among the
+cached blocks of that step and keep their segments reserved for good. So whether a size lasts depends on the size of the
+first step, and both must be gone before each try.
+"""
 
 from __future__ import annotations
 
+import gc
 import sys
 import time
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
+from ...device import driver
+from ...device.devices import visible_gpus
+from ...device.pools import TorchPool, is_private, pools_on, trim_pools, working_ordinal
+from ...device.sharing import require_alone
 from ...model.sizes import format_size
 from ...plots.text import counted
 from ..errors.recognise import is_out_of_memory
-from .meter import Meter
+from .saved_state import SavedState
 
-LEAST_RUNS, MOST_RUNS = 3, 10  # in a row, to confirm a size
+FEWEST_RUNS, MOST_RUNS = 3, 10  # in a row, to show that a size lasts
 MOST_CALLS = 64  # in one run, to reach an optimizer's step
 
 
@@ -32,107 +45,166 @@ class Try:
         return f"n = {self.n:,}: ran {counted(self.runs, 'time')}{peak}"
 
 
-@dataclass
-class Streak:
-    """What runs in a row have left behind."""
-
-    live_bytes: list[int]  # before the first run, and after each
-    layouts: list[Hashable] = field(default_factory=list)
-    peak_bytes: int = 0
-
-    @property
-    def runs(self) -> int:
-        return len(self.layouts)
-
-    def shows_the_peak(self) -> bool:
-        """A first run that keeps memory, as an optimizer's does, peaks lower than the second."""
-        return self.runs > 1 or self.live_bytes[1] <= self.live_bytes[0]
-
-    def settled(self) -> bool:
-        """Once the caches are as after an earlier run, the runs to come repeat those that succeeded."""
-        last = self.layouts[-1]
-        return last is not None and last in self.layouts[:-1]
-
-    def lasts(self) -> bool:
-        return self.runs >= MOST_RUNS or (self.runs >= LEAST_RUNS and self.settled())
-
-    def notes(self) -> list[str]:
-        leak = min(after - before for before, after in pairwise(self.live_bytes[1:]))
-        if leak > 0:
-            return [f"Each run keeps at least {format_size(leak)} more; while that goes on, no n lasts for ever."]
-        return []
-
-
-class JobTrials:
-    def __init__(self, job: Callable[[int], object], meter: Meter, multiple_of: int, quiet: bool) -> None:
-        self._job, self._meter, self._multiple_of, self._quiet = job, meter, multiple_of, quiet
+class Trials:
+    def __init__(self, job: Callable[[int], object], ordinal: int | None, allow_fill: bool, quiet: bool) -> None:
+        self._job, self._named_ordinal, self._allow_fill, self._quiet = job, ordinal, allow_fill, quiet
+        self._saved = SavedState()
+        self._calls = MOST_CALLS if self._saved.has_optimizer else 1
+        self._verdicts: dict[int, bool] = {}  # whether n lasts, where that is known
         self.tries: list[Try] = []
-        self.confirmed: dict[int, Streak] = {}  # by n
-        self.room_bytes: int | None = None
+        self.trains = self._stepped = False  # whether the job has stepped an optimizer: ever, and in this run
+        self.available_bytes = 0  # the most that the peak could be; 0 where no pool shows a peak
+        self.kept_bytes = 0  # what the tries left allocated, though they were undone
+        self.leak_bytes = 0  # the least that a run kept, in the last try that lasted
+        self._drop_workspaces()
+        self._allocated_at_start = self._allocated_bytes()
+        trim_pools(self._ordinal)
 
     @property
-    def trains(self) -> bool:
-        return self._meter.optimizer_steps > 0
+    def _ordinal(self) -> int | None:
+        return working_ordinal() if self._named_ordinal is None else self._named_ordinal
 
-    def probe(self, units: int) -> int | None:
-        streak = self._try(units * self._multiple_of, until=Streak.shows_the_peak)
-        return streak.peak_bytes if streak else None
-
-    def confirm(self, units: int) -> int | None:
-        n = units * self._multiple_of
-        streak = self._try(n, until=Streak.lasts)
-        if not streak:
-            return None
-        self.confirmed[n] = streak
-        return streak.peak_bytes
-
-    def _try(self, n: int, until: Callable[[Streak], bool]) -> Streak | None:
-        meter, began = self._meter, time.perf_counter()
-        meter.require_fill()
-        streak = Streak([meter.live_bytes()])
+    def passes(self, n: int, runs: int = MOST_RUNS) -> bool:
+        """Whether the job runs that many times in a row at n, or until it is clear that it would."""
+        if n in self._verdicts:
+            return self._verdicts[n]
+        if self._ordinal is not None and not self._allow_fill:
+            require_alone(visible_gpus()[self._ordinal])
         try:
-            while fits := self._run(n):
-                streak.peak_bytes = max(streak.peak_bytes, meter.peak_bytes)
-                streak.live_bytes.append(meter.live_bytes())
-                streak.layouts.append(meter.layout())
-                if until(streak):
-                    break
+            tried = self._try(n, runs)
         finally:
-            meter.give_back()
-        seconds = time.perf_counter() - began
-        if fits:
-            self._report(Try(n, True, streak.peak_bytes or None, seconds, streak.runs))
-            return streak
-        self._report(Try(n, False, None, seconds, streak.runs + 1))
-        return None
+            self._undo()
+        self.tries.append(tried)
+        if not self._quiet:
+            print(f"try {len(self.tries)}: {tried}", file=sys.stderr)
+        if runs == MOST_RUNS or not tried.fits:
+            self._verdicts[n] = tried.fits
+        return tried.fits
 
-    def _run(self, n: int) -> bool:
+    def _try(self, n: int, runs: int) -> Try:
+        began, peak = time.perf_counter(), 0
+        caches: list[object] = []  # after each run
+        allocated: list[int] = []
+        for run in range(1, runs + 1):
+            peak_of_run = self._run(n)
+            if peak_of_run is None:
+                return Try(n, False, None, time.perf_counter() - began, run)
+            peak = max(peak, peak_of_run)
+            allocated.append(self._allocated_bytes())
+            with pools_on(self._ordinal) as pools:
+                caches.append([(pool.allocated_bytes(), sorted(pool.gaps())) for pool in pools])
+            # Once the caches are as after an earlier run, the runs to come repeat those that succeeded.
+            if peak and run >= FEWEST_RUNS and caches[-1] in caches[:-1]:
+                break
+        if runs == MOST_RUNS:
+            self.leak_bytes = min(after - before for before, after in pairwise(allocated))
+        return Try(n, True, peak or None, time.perf_counter() - began, run)
+
+    def _run(self, n: int) -> int | None:
+        """The peak of one run: 0 where the job uses no pool that can be read, and None if it ran out of memory."""
+        meter = PeakMeter()
         try:
-            with self._meter.measuring():
+            with meter.watching_cupy():
                 self._call_until_it_steps(n)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            return False
-        self.room_bytes = self._meter.room_bytes
-        # Where the driver spills to host memory nothing is refused, so the peak has to tell.
-        return not self.room_bytes or self._meter.peak_bytes <= self.room_bytes
+            return None
+        peak, self.available_bytes = meter.read(self._ordinal)
+        # Where the driver spills to host memory no allocation fails, so the peak has to tell.
+        return peak if peak <= self.available_bytes else None
 
     def _call_until_it_steps(self, n: int) -> None:
         """A job that accumulates gradients, or whose loss scaler skips a step, shows its need over several calls."""
-        steps_before = self._meter.optimizer_steps
-        for _ in range(MOST_CALLS if self.trains else 1):
-            _wait_for(self._job(n))
-            if self._meter.optimizer_steps > steps_before:
+        self._stepped = False
+        for _ in range(self._calls):
+            result = self._job(n)
+            if jax := sys.modules.get("jax"):  # it raises an error only to whoever waits for the result
+                jax.block_until_ready(result)
+            del result
+            if self._stepped:
                 return
+        self._calls = 1  # the job has no use for the optimizer
 
-    def _report(self, tried: Try) -> None:
-        self.tries.append(tried)
-        if not self._quiet:
-            print(f"try {len(self.tries)}: {tried}", file=sys.stderr)
+    def see_step(self, *hook_arguments: object) -> None:
+        self._stepped = self.trains = True
+
+    def _undo(self) -> None:
+        self._saved.restore(lambda: trim_pools(self._ordinal))
+        self._drop_workspaces()
+        # A collection takes longer than most tries, so it runs only when something stayed behind.
+        if self._allocated_bytes() > self._allocated_at_start + self.kept_bytes:
+            gc.collect()
+        self.kept_bytes = self._allocated_bytes() - self._allocated_at_start
+        trim_pools(self._ordinal)
+
+    def _drop_workspaces(self) -> None:
+        with pools_on(self._ordinal) as pools:
+            for pool in pools:
+                pool.drop_fft_plans()
+                # A CUDA graph keeps raw pointers to cuBLAS's workspaces. There is no public call that frees them.
+                if isinstance(pool, TorchPool) and not any(map(is_private, pool.segments())):
+                    sys.modules["torch"]._C._cuda_clearCublasWorkspaces()
+
+    def _allocated_bytes(self) -> int:
+        with pools_on(self._ordinal) as pools:
+            return sum(pool.allocated_bytes() for pool in pools)
 
 
-def _wait_for(result: object) -> None:
-    """JAX returns before its work is done, and raises an error only to whoever waits for the result."""
-    if jax := sys.modules.get("jax"):
-        jax.block_until_ready(result)
+class PeakMeter:
+    """How far each pool rises from the moment that this is made."""
+
+    def __init__(self) -> None:
+        self._start: Counter[tuple[str, int]] = Counter()  # by library and GPU
+        self._cupy_level: Counter[int] = Counter()  # above its start, by GPU
+        self._cupy_rise: Counter[int] = Counter()
+        for ordinal in driver.active_ordinals():
+            with pools_on(ordinal) as pools:
+                for pool in pools:
+                    if isinstance(pool, TorchPool):
+                        sys.modules["torch"].cuda.reset_peak_memory_stats(ordinal)
+                        self._start[pool.library, ordinal] = _torch_peak(ordinal)
+                    else:
+                        self._start[pool.library, ordinal] = pool.allocated_bytes()
+
+    def watching_cupy(self) -> AbstractContextManager[object]:
+        """CuPy keeps no peak of its own."""
+        if not (cupy := sys.modules.get("cupy")):
+            return nullcontext()
+        level, rise = self._cupy_level, self._cupy_rise
+
+        class Hook(cupy.cuda.MemoryHook):  # type: ignore[name-defined]
+            name = "gpumemlab.fit"
+
+            def malloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **details: Any) -> None:
+                if mem_ptr:
+                    level[device_id] += mem_size
+                    rise[device_id] = max(rise[device_id], level[device_id])
+
+            def free_postprocess(self, device_id: int, mem_size: int, **details: Any) -> None:
+                level[device_id] -= mem_size
+
+        return Hook()
+
+    def read(self, ordinal: int | None) -> tuple[int, int]:
+        """The pools' peak and the most that it could have been; zeros where the job drew on none of them."""
+        if ordinal is None or not (context := driver.own_context(ordinal)):
+            return 0, 0
+        total, reserved, headrooms = 0, 0, []
+        with pools_on(ordinal) as pools:
+            for pool in pools:
+                start = self._start[pool.library, ordinal]
+                peak = _torch_peak(ordinal) if isinstance(pool, TorchPool) else start + self._cupy_rise[ordinal]
+                total += peak
+                reserved += pool.reserved_bytes()
+                if peak > start:  # a limit binds only a job that draws on its pool
+                    headrooms.append((pool.limit_bytes() or context["total"]) - peak)
+        if not headrooms:
+            return 0, 0
+        return total, min(context["free"] + reserved, total + min(headrooms))
+
+
+def _torch_peak(ordinal: int) -> int:
+    """The requested bytes grow more smoothly than the allocated ones, but cudaMallocAsync counts only the latter."""
+    stats = sys.modules["torch"].cuda.memory_stats(ordinal)
+    return stats.get("requested_bytes.all.peak") or stats.get("allocated_bytes.all.peak", 0)

@@ -1,21 +1,26 @@
-"""A notebook's GPU memory back, without a restart."""
+"""A notebook's GPU memory back without a restart, and the variables that hold the rest."""
 
 from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping
+import types
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 from ...device import driver
+from ...device.devices import visible_gpus
+from ...device.pools import pools_on, reserved_bytes, started_torch, trim_pools
 from ...device.sharing import why_shared
-from ...device.targets import Target, visible_gpus
 from ...model.sizes import format_size
-from ...plots.answer import Answer, Row
-from .holders import find_holders
-from .pools import CupyPool, LibraryPool, TorchPool, pool_bytes, pools_on
+from ...plots.answer import Answer, Table
+
+MAX_OBJECTS = 100_000  # searched under each variable
+# Through code and through the shell, every variable would reach every array.
+SKIPPED_TYPES = type, types.ModuleType, types.FunctionType, types.MethodType
+SHELL_MODULES = "IPython", "ipykernel", "ipywidgets"
 
 
 @dataclass(repr=False)
@@ -27,20 +32,20 @@ class Released(Answer):
     def released_bytes(self) -> int:
         return sum(self.steps.values())
 
-    def sentences(self) -> list[str]:
+    def verdict(self) -> list[str]:
         if not self.steps:
             return ["This process has no CUDA context, so it holds no GPU memory."]
-        lines = [f"Released {format_size(self.released_bytes)}."]
-        if self.holders:
-            held = format_size(sum(self.holders.values()))
-            lines.append(f"Variables still hold {held}: delete those that you can spare, and release again.")
-        return lines
+        return [f"Released {format_size(self.released_bytes)}."]
 
-    def listings(self) -> list[list[Row]]:
+    def tables(self) -> list[Table]:
         return [
-            [{"from": name, "released_bytes": size} for name, size in self.steps.items()],
-            [{"still held by": name, "size_bytes": size} for name, size in self.holders.items()],
+            Table([{"from": name, "released_bytes": size} for name, size in self.steps.items()]),
+            Table([{"still held by": name, "size_bytes": size} for name, size in self.holders.items()]),
         ]
+
+    def advice(self) -> list[str]:
+        held = format_size(sum(self.holders.values()))
+        return [f"Variables still hold {held}: delete those you can spare, and release again."] if self.holders else []
 
     def to_dict(self) -> dict[str, Any]:
         return {"released_bytes": self.released_bytes} | asdict(self)
@@ -55,21 +60,19 @@ def release(variables: Mapping[str, Any] | None = None) -> Released:
     ordinals = driver.active_ordinals()
     if not ordinals:
         return Released({}, {})
-    gauges = [_gauge(gpu) for gpu in visible_gpus() if gpu.ordinal in ordinals]
-    steps = {}
-    for name, step in STEPS.items():
-        before = sum(used_bytes() for used_bytes in gauges)
+    # Only the driver sees what lies outside the pools, such as cuFFT's tables; but it sees other processes too.
+    gauges = {gpu: reserved_bytes if why_shared(visible_gpus()[gpu]) else _used_bytes for gpu in ordinals}
+    steps: Counter[str] = Counter()
+    for name, (step, library) in STEPS.items():
+        before = {gpu: gauge(gpu) for gpu, gauge in gauges.items()}
         step()
-        steps[name] = before - sum(used_bytes() for used_bytes in gauges)
+        for gpu, gauge in gauges.items():
+            trim_pools(gpu, library)
+            steps[name] += before[gpu] - gauge(gpu)
     if variables is None:
         caller = sys._getframe(1)
         variables = {**caller.f_globals, **caller.f_locals}
-    return Released(steps, find_holders(variables))
-
-
-def _gauge(gpu: Target) -> Callable[[], int]:
-    """Only the driver sees what lies outside the pools, such as cuFFT's tables; but it sees other processes too."""
-    return partial(pool_bytes if why_shared(gpu) else _used_bytes, gpu.ordinal)
+    return Released(dict(steps), _holders(variables))
 
 
 def _used_bytes(ordinal: int) -> int:
@@ -77,44 +80,64 @@ def _used_bytes(ordinal: int) -> int:
     return context["total"] - context["free"] if context else 0
 
 
-def _every_pool() -> Iterator[LibraryPool]:
-    for ordinal in driver.active_ordinals():
-        with pools_on(ordinal) as pools:
-            yield from pools
-
-
-def _trim(kind: type = LibraryPool) -> None:
-    for pool in _every_pool():
-        if isinstance(pool, kind):
-            pool.trim()
-
-
-def _collect_garbage() -> None:
-    gc.collect()
-    _trim()
-
-
 def forget_tracebacks() -> None:
     """The last error's frames keep all their arrays alive."""
     for name in "last_exc", "last_type", "last_value", "last_traceback":
         vars(sys).pop(name, None)
     ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
-    if shell:
+    if shell := ipython and ipython.get_ipython():
         shell.InteractiveTB.tb = shell.last_execution_result = None
-    _collect_garbage()
+    gc.collect()
 
 
-def _clear_plans() -> None:
-    for pool in _every_pool():
-        pool.clear_plans()
-    _trim()
+def _drop_fft_plans() -> None:
+    for ordinal in driver.active_ordinals():
+        with pools_on(ordinal) as pools:
+            for pool in pools:
+                pool.drop_fft_plans()
 
 
-STEPS: dict[str, Callable[[], None]] = {
-    "CuPy pool": partial(_trim, CupyPool),
-    "PyTorch pool": partial(_trim, TorchPool),
-    "garbage": _collect_garbage,
-    "stored tracebacks": forget_tracebacks,
-    "FFT plans": _clear_plans,
+# Each step lets go of something, and then one library's pool is emptied, or all are.
+STEPS: dict[str, tuple[Callable[[], object], str | None]] = {
+    "CuPy pool": (lambda: None, "cupy"),
+    "PyTorch pool": (lambda: None, "torch"),
+    "garbage": (gc.collect, None),
+    "stored tracebacks": (forget_tracebacks, None),
+    "FFT plans": (_drop_fft_plans, None),
 }
+
+
+def _holders(variables: Mapping[str, Any]) -> dict[str, int]:
+    """Bytes by variable, largest first. Those that reach one block are named together, as it goes with the last."""
+    names: dict[tuple[int, int], list[str]] = defaultdict(list)
+    for name, value in list(variables.items()):
+        if not name.startswith("__") or not name.strip("_"):  # `__` is one of IPython's last outputs
+            for block in _blocks_under(value, variables):
+                names[block].append(name)
+    held: Counter[str] = Counter()
+    for (_, size), holders in names.items():
+        held[", ".join(holders)] += size
+    return dict((+held).most_common())
+
+
+def _blocks_under(root: Any, namespace: object) -> set[tuple[int, int]]:
+    """The address and size of each block of GPU memory that an object leads to."""
+    cupy, torch = sys.modules.get("cupy"), started_torch()
+    blocks, seen, queue = set(), {id(namespace)}, deque([root])
+    while queue and len(seen) < MAX_OBJECTS:
+        value = queue.popleft()
+        kind = type(value)  # isinstance would run a proxy's own code
+        if id(value) in seen or issubclass(kind, (*SKIPPED_TYPES, str, int, float)):
+            continue
+        seen.add(id(value))
+        if cupy and issubclass(kind, cupy.ndarray):
+            blocks.add((value.data.mem.ptr, value.data.mem.size))
+        elif torch and issubclass(kind, torch.Tensor):
+            if value.is_cuda and value.layout == torch.strided:
+                storage = value.untyped_storage()
+                blocks.add((storage.data_ptr(), storage.nbytes()))
+            if value.is_leaf:
+                queue.append(value.grad)
+        elif not str(kind.__module__).startswith(SHELL_MODULES):
+            queue.extend(gc.get_referents(value))
+    return blocks

@@ -1,0 +1,107 @@
+"""A job's trace at a batch size that was never run, from its snapshots at two others."""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from collections import defaultdict
+from dataclasses import replace
+from math import ceil, isclose
+
+from ...model.sizes import KiB, MiB
+from ...model.trace import Trace
+from ..analyse.readers.snapshots import Snapshot
+
+NEARBY = 2  # in blocks
+PADDING = 0.05  # of a workspace
+# A reduction in PyTorch takes a buffer for partial results, then a few semaphores, and frees both.
+# The buffer grows until the kernel fills the GPU, at about 1 MiB for each of an H100's multiprocessors.
+REDUCTION_EVENTS, SEMAPHORE_BYTES, LARGEST_REDUCTION = 3, KiB, 132 * MiB
+
+
+class Scaling:
+    """The power of the batch size with which each block of a snapshot grows: 0, 1 or 2.
+
+    It is told from the block's twin in the other snapshot, whose batch is `ratio` times as large. Libraries choose
+    their workspaces by shape, so the two do not pair off one to one: of several twins, the next in order counts.
+    """
+
+    def __init__(self, snapshot: Snapshot, other: Snapshot, ratio: float) -> None:
+        self.snapshot, self.other = snapshot, other
+        self._trace = trace = snapshot.trace
+        self._workspaces, self._reductions = _scratch_blocks(trace)
+        self.paired_bytes = 0  # of the growing blocks whose twins are where they were expected
+        self.growing_bytes = 0
+        self.unmatched_bytes = 0  # these are taken as proportional
+
+        # Of the blocks from before the history only the sizes are known. In doubt they are weights.
+        other_sizes = set(other.trace.sizes)
+        earlier = trace.sizes[: snapshot.earlier]
+        self._powers = [int(size not in other_sizes and size * ratio in other_sizes) for size in earlier]
+        self._pair(other, ratio)
+
+    def at(self, factor: float) -> Trace:
+        """The trace of a batch that is `factor` times as large."""
+        sizes = [ceil(size * factor**power) for size, power in zip(self._trace.sizes, self._powers, strict=True)]
+        for block in self._reductions:
+            sizes[block] = min(sizes[block], max(self._trace.sizes[block], LARGEST_REDUCTION))
+        return replace(self._trace, sizes=array("q", sizes), placed={})
+
+    def fixed_peak_bytes(self) -> int:
+        """The peak of what does not grow: mainly weights, gradients and the optimizer's state."""
+        sizes = self.at(0).sizes
+        for block in self._workspaces:
+            sizes[block] = 0
+        return self._trace.peak_with(sizes)
+
+    def _pair(self, other: Snapshot, ratio: float) -> None:
+        trace, other_sizes = self._trace, other.trace.sizes
+        # A notebook cell is renamed when it is edited, so a line that only one snapshot has counts as unknown.
+        lines = {line: line for line in set(trace.where) & set(other.trace.where)}
+        twins: dict[tuple[str | None, float], list[int]] = defaultdict(list)
+        for block in range(other.earlier, len(other_sizes)):
+            twins[lines.get(other.trace.where[block]), other_sizes[block]].append(block)
+        earlier_sizes = set(other_sizes[: other.earlier])
+
+        expected = other.earlier
+        for block in range(len(self._powers), len(trace.sizes)):
+            line, size = lines.get(trace.where[block]), trace.sizes[block]
+            candidates = []
+            for power in 0, 1, 2:
+                blocks = twins[line, round(size * ratio**power, 3)]
+                place = bisect_left(blocks, expected)
+                for twin in blocks[max(0, place - 1) : place + 1]:
+                    if power < 2 or twin == expected:  # a square that is wrong would outgrow all else
+                        # A twin further on is likelier than one that was already passed.
+                        candidates.append((max(twin - expected, 4 * (expected - twin)), power, twin))
+            _, power, twin = min(candidates, default=(0, 1, None))
+
+            if twin is not None and abs(twin - expected) <= NEARBY:
+                expected = twin + 1
+                self.paired_bytes += size * bool(power)
+                self.growing_bytes += size * bool(power)
+            elif block in self._reductions:
+                power = 1
+            elif block in self._workspaces:  # these come in all sizes, so a far twin is chance
+                around = other_sizes[max(0, expected - NEARBY) : expected + NEARBY + 1]
+                power = int(any(isclose(near, size * ratio, rel_tol=PADDING) for near in around))
+            elif size in earlier_sizes:  # its twin was made before the other history
+                power = 0
+            else:
+                self.growing_bytes += size * bool(power)
+                if twin is None:
+                    self.unmatched_bytes += size
+                else:
+                    expected = twin + 1
+            self._powers.append(power)
+
+
+def _scratch_blocks(trace: Trace) -> tuple[set[int], set[int]]:
+    """The blocks that live for one kernel: libraries' workspaces, and the buffers of reductions."""
+    workspaces, reductions = set(), set()
+    for block, (born, died) in enumerate(zip(*trace.lifetimes(), strict=True)):
+        if died - born == 1:
+            workspaces.add(block)
+        elif died - born == REDUCTION_EVENTS and trace.sizes[trace.blocks[born + 1]] <= SEMAPHORE_BYTES:
+            reductions.add(block)
+    return workspaces, reductions
