@@ -162,13 +162,13 @@ def fit(
     gpu_memory: GpuMemory = None,
     capacity: Capacity = None,
     settings: Settings = None,
+    multiple_of: Annotated[int | None, Option(metavar="N", help="consider only multiples of this")] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> int:
     """The largest batch size that fits, from PyTorch snapshots of smaller ones."""
-    found = gpumemlab.fit(
-        from_=snapshots, capacity=capacity, settings=settings, device=device, **_given(gpu_memory=gpu_memory)
-    )
+    options = _given(gpu_memory=gpu_memory, capacity=capacity, settings=settings, multiple_of=multiple_of)
+    found = gpumemlab.fit(from_=snapshots, device=device, **options)
     _print(found, as_json)
     return FINE if found.n else FAILED
 
