@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from itertools import chain, pairwise, repeat
+from itertools import pairwise
 from typing import Any
 
 import numpy
@@ -12,30 +12,31 @@ from matplotlib.axes import Axes
 from .colours import BLUE, GREEN, GREY, INK, ORANGE, PALE, PINK, RED, SKY, YELLOW
 from .marks import byte_axis, finish
 
-LAYER_COLOURS = BLUE, ORANGE, GREEN, PINK, SKY, YELLOW  # and grey for the rest
+LAYER_COLOURS = BLUE, GREEN, PINK, YELLOW, ORANGE, SKY, GREY
 MOST_POINTS = 300  # so that each is wide enough to see
 
 
-def timeline(layers: dict[str, Any], ax: Axes, title: str, cost: Any = None, refused: int | None = None) -> Axes:
+def timeline(layers: dict[str, Any], ax: Axes, title: str, reserved: Any, steps: Any, failure: int | None) -> Axes:
     """Bytes after each event, stacked. A long trace shows the fullest event of each stretch, so no peak is lost."""
     total: Any = sum(layers.values())
     edges = numpy.unique(numpy.linspace(0, len(total), MOST_POINTS + 1).astype(int))
     fullest = [start + total[start:end].argmax() for start, end in pairwise(edges)]
-    if cost is not None:
-        highest = numpy.maximum.reduceat(cost, edges[:-1])
-        ax.stairs(highest, edges, fill=True, facecolor=PALE, edgecolor=INK, linewidth=0.8, label="cost")
+    highest = numpy.maximum.reduceat(reserved, edges[:-1])
+    ax.stairs(highest, edges, fill=True, facecolor=PALE, edgecolor=INK, linewidth=0.8, label="reserved")
     below = numpy.zeros(len(fullest))
-    for (name, values), colour in zip(layers.items(), chain(LAYER_COLOURS, repeat(GREY)), strict=False):
-        top = below + values[fullest]
-        label = textwrap.fill(name, 26, max_lines=3, placeholder="…")
-        if label.startswith("_"):  # which a legend would drop
-            label = f" {label}"
-        ax.stairs(top, edges, baseline=below, fill=True, color=colour, label=label)
-        below = top
-    if refused is not None:
-        ax.axvline(refused, color=RED, linestyle="--", label="refused")
+    for (name, values), colour in zip(layers.items(), LAYER_COLOURS, strict=False):
+        if values.any():
+            # The space keeps a name that starts with an underscore in the legend.
+            label = textwrap.fill(name, 26, max_lines=3, placeholder="…", initial_indent=" " * name.startswith("_"))
+            ax.stairs(below + values[fullest], edges, baseline=below, fill=True, color=colour, label=label)
+            below = below + values[fullest]
+    ax.plot(total.argmax(), total.max(), "v", color=INK, clip_on=False, label="peak")
+    if len(steps):
+        ax.plot(steps, [0] * len(steps), "|", color=INK, markersize=12, clip_on=False, zorder=3, label="step")
+    if failure is not None:
+        ax.axvline(failure, color=RED, linestyle="--", label="failed allocation")
     ax.set_ylim(bottom=0)
     byte_axis(ax, "y")
     ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.xaxis.get_major_locator().set_params(integer=True, nbins=6)
-    return finish(ax, title, "event")
+    return finish(ax, title, "allocations and frees")

@@ -1,154 +1,157 @@
-"""`explain` for a snapshot or a trace: the cause, the lines behind it, and the setting that helps."""
+"""The judgement on one GPU's trace: whether it fits, why an allocation fails, and whether the evidence can tell."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
-from ...model.settings import Settings
 from ...model.sizes import format_size
-from ...model.trace import Refusal
-from ...plots import markup
-from ...plots.answer import Answer, Row
-from ...plots.rendering import Html
-from . import verdict, wording
-from .answer import Cost
-from .card import follows_settings
-from .costing import cost
-from .leaks import LEAST_STEPS, Leak
-from .ranking import Ranking, rank_settings
-from .refusals import is_impossible
+from ...model.trace import FailedAllocation
+from ...plots.answer import Row
+from ..cause import Figures, Verdict, find_cause, is_impossible
+from .leaks import Leak
+from .prediction import Prediction
+from .ranking import Ranking
+from .usage import totals
 
-if TYPE_CHECKING:
-    from ...plots.style import Picture
-
-# Leaks are the cause of a refusal if they hold this share of the peak, or enough for the request.
-LEAK_SHARE = 0.05
-
-CURES = {
-    "bad-size": "Check how that size is computed.",
-    "leak": "Free those blocks, or drop the references that keep them; copy what you need of them to the host.",
-    "fragmentation": "Make long-lived blocks first, and reuse buffers or round their sizes up, so that gaps fit again.",
-    "shortage": "Ask for less at once, as with a smaller batch, or shrink what the largest lines hold.",
-}
+REPLAY_TOLERANCE = 0.1  # of the recorded peak
+SEEN_SHARE = 0.8  # of what was reserved before a history: one that allocates less may have missed the peak
 
 
-@dataclass(repr=False)
-class Diagnosis(Answer):
-    cost: Cost
-
+class Diagnosis(Prediction):
     @property
     def leaks(self) -> list[Leak]:
-        return self.cost.source.leaks
+        return self.source.leaks
 
     @property
     def lines(self) -> list[Row]:
-        return self.cost.lines
-
-    @property
-    def _is_prediction(self) -> bool:
-        """Whether the request to explain is one that would not fit, rather than one that was refused."""
-        return bool(self.cost.first_misfit) and (self.cost.asked_about_room or not self.cost.refused)
-
-    @property
-    def request(self) -> Refusal | None:
-        """The one to explain."""
-        if self._is_prediction:
-            return self.cost.first_misfit
-        return self.cost.refused[-1].request if self.cost.refused else None
+        return self.source.usage.lines
 
     @cached_property
-    def cause(self) -> str:
-        """`leak`, `fragmentation`, `shortage`, `bad-size` or `none`."""
-        cost = self.cost
-        if not self.request:
-            return "leak" if self.leaks else "none"
-        if is_impossible(self.request):
-            return "bad-size"
+    def doubt(self) -> str:
+        """Why the recording cannot tell what the job needs, if it cannot."""
+        snapshot = self.source.snapshot
+        if not snapshot:
+            return ""
+        if not snapshot.has_history:
+            return "the snapshot has no history, so it shows only one moment"
+        has_whole_step = len(self.source.steps) > 1
+        missed_peak = self.requested_peak_bytes < SEEN_SHARE * snapshot.recorded.used[0]
+        if snapshot.starts_mid_run and not has_whole_step and (self.source.wrapped or missed_peak):
+            return "the history starts mid-run, and has no whole step"
+        recorded, replayed = snapshot.recorded.peak_bytes, self.replayed_peak_bytes or 0
+        if abs(replayed - recorded) > REPLAY_TOLERANCE * recorded:
+            return f"the replay reserves {format_size(replayed)}, far from the recorded {format_size(recorded)}"
+        return ""
+
+    @property
+    def misfit(self) -> FailedAllocation | None:
+        """The first allocation that would fail in the memory that the trace may have."""
+        return None if self.as_recorded else self.played.failure
+
+    @property
+    def first_refused(self) -> Row | None:
+        """The same, with its event counted from 1."""
+        if not self.misfit:
+            return None
+        name = None if self.misfit in self.trace.failures else self.trace.ids[self.trace.blocks[self.misfit.event]]
+        return {"event": self.misfit.event + 1, "id": name, "size_bytes": self.misfit.size}
+
+    @property
+    def fits(self) -> bool | None:
+        """None where the recording cannot tell. A failure in it stands, unless the user asks about other memory.
+
+        Of a job that died, only a part is known. That is enough for a capacity, which asks whether this part stays
+        within it. It is not enough to say that a GPU runs the job.
+        """
+        failures = self.source.trace.failures
+        if any(is_impossible(failure.size) for failure in failures) or (failures and not self.has_budget):
+            return False
+        if self.doubt:
+            return None
+        if self.misfit or (self.leaks and self.has_budget):
+            return False
+        return None if self.source.trace.died and not self.has_capacity else True
+
+    @property
+    def passed(self) -> bool:
+        """Whether the command exits 0."""
+        return not self.has_budget if self.fits is None else self.fits
+
+    @property
+    def steps_left(self) -> int:
+        """How many steps after the recorded ones the leaks take to fill the memory that the trace may have."""
+        return max((self.room_bytes or 0) - self.least_bytes, 0) // sum(leak.bytes_per_step for leak in self.leaks)
+
+    def _figures(self, event: int, size: int, used: int, free: int | None) -> Figures:
+        allocated = int(self.requested[event - 1]) if event else 0
+        segment = self.rules.segment(self.rules.rounded(size))
+        return Figures(size, segment, free=free, allocated=allocated, reserved=max(used, allocated))
+
+    def _recorded_figures(self, failure: FailedAllocation) -> Figures:
+        used = (self.source.snapshot.recorded if self.source.snapshot else self.played).used
+        return self._figures(
+            failure.event, failure.size, used[failure.event - 1] if failure.event else 0, failure.free_bytes
+        )
+
+    @property
+    def refused(self) -> list[Row]:
+        """The allocations that failed when the trace was recorded."""
+        return [
+            {
+                "size_bytes": failure.size,
+                "where": failure.where,
+                "after_events": failure.event,
+                "live_bytes": figures.allocated,
+                "held_bytes": figures.reserved,
+                "free_bytes": failure.free_bytes,
+                "cause": find_cause(figures).cause,
+            }
+            for failure in self.source.trace.failures
+            for figures in [self._recorded_figures(failure)]
+        ]
+
+    @cached_property
+    def failure(self) -> tuple[FailedAllocation, Figures] | None:
+        """The allocation to explain: the last that failed, or one that would fail in the memory that is asked about."""
+        failures, misfit = self.source.trace.failures, self.misfit
+        if failures and not (misfit and (self.has_budget or failures[-1].free_bytes is None)):
+            return failures[-1], self._recorded_figures(failures[-1])
+        if not misfit:
+            return None
+        room = self.room_bytes or 0
+        if self.requested_peak_bytes > room:  # an earlier failure may be of fragmentation, but mending that is no cure
+            event = int((self.requested > room).argmax())
+            misfit = self.trace.request(self.trace.blocks[event], event)
+        used = min(int(self.used[misfit.event - 1]), room) if misfit.event else 0
+        return misfit, self._figures(misfit.event, misfit.size, used, room - used)
+
+    @cached_property
+    def finding(self) -> Verdict:
+        """A leak is the cause of a failure only if it would have covered the shortfall."""
+        if not self.failure:
+            return Verdict("leak" if self.leaks else "unknown" if self.doubt else "none", "")
+        request, figures = self.failure
+        found = find_cause(figures)
+        shortfall = request.size - (figures.free or 0)
         leaked = sum(leak.held_bytes for leak in self.leaks)
-        if self.leaks and leaked >= min(LEAK_SHARE * cost.requested_peak_bytes, self.request.size):
-            return "leak"
-        if not self._is_prediction:
-            return cost.refused[-1].cause
-        # A prediction knows the whole trace, so it need not judge by one moment.
-        most_asked = max([cost.requested_peak_bytes, *(past.live_bytes + past.request.size for past in cost.refused)])
-        return "shortage" if most_asked > (cost.room_bytes or 0) else "fragmentation"
+        if found.cause != "bad-size" and leaked and leaked >= shortfall:
+            return Verdict("leak", found.evidence)
+        return found
+
+    @property
+    def cause(self) -> str:
+        return self.finding.cause
 
     @cached_property
     def ranking(self) -> Ranking | None:
-        """PyTorch's settings, by the least memory in which the trace runs."""
-        cost, snapshot = self.cost, self.cost.source.snapshot
-        if not follows_settings(cost.allocator) or (snapshot and not snapshot.has_history):
-            return None
-        room = snapshot.room_bytes if snapshot and not cost.asked_about_room else cost.room_bytes
-        return rank_settings(cost.trace, cost.card.allocators, cost.settings or Settings(), room)
+        return Ranking(self) if self.allocator.startswith("torch") and not self.doubt else None
 
-    @property
-    def settings(self) -> list[Row]:
-        return self.ranking.to_dict()["settings"] if self.ranking else []
-
-    def _cause_sentence(self) -> str:
-        if self.cause == "fragmentation":
-            return "Cause: fragmentation. The allocator holds memory that it cannot use."
-        if self.cause == "shortage" and not self._is_prediction and self.cost.refused[-1].driver_had_room:
-            return "Cause: shortage, under a limit and not on the card. Raise that limit if you can."
-        if self.cause == "shortage":
-            return "Cause: shortage. What it has in use leaves too little room."
-        if self.cause != "none":
-            return f"Cause: {self.cause}."
-        if len(self.cost.source.steps) >= LEAST_STEPS:
-            return "Cause: none. No request is refused, and nothing keeps more from step to step."
-        return "Cause: none. No request is refused. The trace has too few steps of a loop to show a leak."
-
-    def sentences(self) -> list[str]:
-        cost = self.cost
-        sentences = [self._cause_sentence(), *wording.leaks(self.leaks), *verdict.refusals(cost)]
-        setting_cures = self.cause == "fragmentation" and self.ranking and self.ranking.helps
-        if self.cause in CURES and not setting_cures:
-            sentences.append(f"Fix: {CURES[self.cause]}")
-        sentences += [cost.verdict, verdict.context(cost)]
-        if self.request and self.cause == "fragmentation":
-            waste = cost.waste_after(max(self.request.event - 1, 0))
-            sentences += cost.waste_sentences(waste)
-        else:
-            sentences += cost.waste_sentences(cost.waste)
-        sentences += wording.never_freed(cost.never_freed, cost.source.could_clean_up)
-        sentences += [*cost.notes, cost.basis]
-        if self.ranking:
-            sentences.append(" ".join(self.ranking.sentences()))  # last, beside the line to paste
-        return sentences
-
-    def snippet(self) -> str:
-        return self.ranking.snippet() if self.ranking else ""
-
-    def plot(self) -> Picture:
-        if self.cause == "leak":
-            leak = self.leaks[0]
-            return self.cost.timeline(f"{leak.where} keeps {format_size(leak.bytes_per_step)} more in every step")
-        return self.cost.plot()
-
-    def figure(self) -> Html:
-        if not self.cost.trace:
-            return Html()
-        picture = self.plot()
-        return markup.image(picture.png(), picture.alt)
-
-    def listings(self) -> list[list[Row]]:
-        leaks = [
-            {"leak": leak.where, "held_bytes": leak.held_bytes, "per_step_bytes": leak.bytes_per_step}
-            for leak in self.leaks
-        ]
-        tables = [self.cost.holders()]
-        if len(leaks) > wording.MOST_NAMED:  # more than the sentences name
-            tables.append(leaks)
-        return tables + self.ranking.listings() if self.ranking else tables
-
-    def to_dict(self) -> dict[str, Any]:
-        found = {"cause": self.cause, "leaks": [asdict(leak) for leak in self.leaks], "settings": self.settings}
-        return found | {"paste": self.snippet(), "summary": self.sentences()} | self.cost.to_dict()
-
-
-def diagnose(source: Any, settings: str | None = None, capacity: object = None, device: object = None) -> Diagnosis:
-    """For anything that `cost` takes."""
-    return Diagnosis(cost(source, device=device, settings=settings, capacity=capacity))
+    @cached_property
+    def never_freed(self) -> list[Row]:
+        """By line or, in a trace that names none, by size. In a library's pool, what is left at the end is just in use."""
+        usage = self.source.usage
+        in_pool = any(name.startswith(("torch", "cupy")) for name in set(self.source.trace.allocators))
+        if self.source.snapshot or self.trace.steps or in_pool:
+            return []
+        left = usage.blocks[usage.blocks.died == usage.events]
+        return totals(left, "line" if usage.has_lines else "bytes", held_bytes="bytes")

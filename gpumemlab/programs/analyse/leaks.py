@@ -1,24 +1,24 @@
-"""Lines that keep more blocks after every step of a loop."""
+"""The steps of a job, and the lines that keep more memory after each."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy
+from pandas import DataFrame
 
-from ...model.sizes import KiB, ceil_div, format_size
-from .usage import UNKNOWN_LINE, Array, Usage
+from ...model.sizes import KiB, format_size
+from .stacks import BACKWARD, BUILDING, FORWARD, OPTIMIZER
+from .usage import Array, Usage
 
-# What the first step leaves behind is set-up and what the last one does is in use, so a leak shows in three.
-LEAST_STEPS = 3
+# What the first step leaves behind is set-up and what the last one leaves is in use, so a leak shows in three.
+LEAK_STEPS = 3
+LOOP_TURNS = 5  # a loop that is told from its allocations may be a warm-up, so it needs more
+LAYERS = 3  # an operation that runs this many times as often as another is in a layer, and the other is not
+UNUSUAL = 4  # times the median
 
-# Less than both of these in a step is bookkeeping, such as a list of losses.
-SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE = 64 * KiB, 0.001
-MANY_STEPS = 100  # even bookkeeping counts once it adds up to this many steps of the smallest leak
-
-# A late step that leaves this many times what any early one did also has blocks that are still in use.
-UNUSUAL_FACTOR = 4
+# Less than both of these in a step is bookkeeping, such as a list of losses, until it adds up to a hundred steps' worth.
+SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE, MANY_STEPS = 64 * KiB, 0.001, 100
 
 
 @dataclass(frozen=True)
@@ -29,68 +29,63 @@ class Leak:
     steps: int
 
 
-def find_leaks(usage: Usage, steps: list[int], finished: bool) -> list[Leak]:
-    """Largest first. `steps` are the events before which a step ended."""
-    leaks = {leak.where: leak for leak in _growing(usage, numpy.unique(steps))}
-    if finished:
-        leaks = {leak.where: leak for leak in _left_behind(usage)} | leaks
+def training_steps(blocks: DataFrame, died: bool) -> Array:
+    """The events at which steps ended, going by the optimizer's frames or, if it allocates nothing, by backward passes."""
+    starts = numpy.append(blocks.born[blocks.phase == FORWARD], blocks.born.max() + 1)
+
+    def next_starts(phase: str) -> Array:
+        return numpy.unique(starts[starts.searchsorted(blocks.born[blocks.phase == phase])])
+
+    ends = next_starts(OPTIMIZER) if len(next_starts(OPTIMIZER)) > 1 else next_starts(BACKWARD)
+    return ends[ends < starts[-1]] if died else ends
+
+
+def loop_steps(blocks: DataFrame, code: str) -> Array:
+    """The turns of the outermost loop that runs evenly through most of the trace. Column `code` tells the callers apart."""
+    blocks = blocks[blocks.phase != BUILDING]
+    turns = blocks[(blocks[code] != blocks[code].shift()) | (blocks.born.diff() > 1)]
+    gaps = turns.index.to_series().groupby(turns[code]).diff().groupby(turns[code])
+    counts = gaps.size()
+    even = (gaps.max() <= UNUSUAL * gaps.median()) & (gaps.sum() >= len(blocks) / 2)
+    loops = counts[even & (counts >= LOOP_TURNS)]
+    if loops.empty:
+        return numpy.array([], int)
+    starts = turns[turns[code] == loops.idxmin()]
+    is_a_layer = starts.phase.iloc[0] == FORWARD and counts.max() < LAYERS * len(starts)
+    frees = numpy.histogram(blocks.died, starts.born)[0]
+    only_sets_up = numpy.median(frees) == 0
+    return numpy.array([], int) if is_a_layer or only_sets_up else starts.born.to_numpy()
+
+
+def find_leaks(usage: Usage, steps: Array) -> list[Leak]:
+    """The largest first. Blocks are judged at the end of the last step, because a job frees everything when it stops."""
+    if len(steps) < LEAK_STEPS:
+        return []
+    code = "line" if usage.has_lines else "bytes"
     smallest = min(SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE * usage.peak_bytes)
-    worth_naming = [
-        leak for leak in leaks.values() if leak.bytes_per_step >= smallest or leak.held_bytes >= MANY_STEPS * smallest
-    ]
-    return sorted(worth_naming, key=lambda leak: leak.held_bytes, reverse=True)
+    kept = usage.blocks[code][usage.blocks.dropped >= steps[-1]].value_counts()
+    suspects = usage.blocks[usage.blocks[code].isin(kept.index[kept >= LEAK_STEPS])]
+    leaks = []
+    for name, blocks in suspects.groupby(code):
+        leak = _leak(name if usage.has_lines else f"blocks of {format_size(name)}", blocks, steps)
+        if leak and max(leak.bytes_per_step, leak.held_bytes / MANY_STEPS) >= smallest:
+            leaks.append(leak)
+    return sorted(leaks, key=lambda leak: leak.held_bytes, reverse=True)
 
 
-def _growing(usage: Usage, ends: Array) -> Iterator[Leak]:
-    if len(ends) < LEAST_STEPS:
-        return
-    for where, blocks in _suspects(usage, ends[-1]):
-        leak = _leak_of(where, usage, blocks, ends)
-        born = usage.born[blocks]
-        follows_the_optimizer = born[0] >= ends[0] and born[-1] >= ends[-1]
-        if follows_the_optimizer and len(ends) == LEAST_STEPS:  # only its run after the last step makes three
-            leak = _leak_of(where, usage, blocks, numpy.append(ends[1:], born[-1] + 1))
-        if leak:
-            yield leak
-
-
-def _leak_of(where: str, usage: Usage, blocks: Array, ends: Array) -> Leak | None:
-    """A line's blocks are judged at the end of the last step, because a job frees everything when it stops."""
-    born, dropped = usage.born[blocks], usage.dropped[blocks]
-    kept = (born < ends[-1]) & (dropped >= ends[-1])
-    steps, first_in_step = numpy.unique(numpy.searchsorted(ends, born[kept], "right"), return_index=True)
-    if len(steps) < LEAST_STEPS:
+def _leak(where: str, blocks: DataFrame, ends: Array) -> Leak | None:
+    kept = blocks[blocks.dropped >= ends[-1]]
+    by_step = kept.bytes.groupby(ends.searchsorted(kept.born, "right")).sum()
+    if len(by_step) > LEAK_STEPS or by_step.index[0] == 0:  # only a line after the optimizer needs its last run
+        by_step = by_step[by_step.index < len(ends)]
+    steps = by_step.index.to_numpy()
+    if len(steps) < LEAK_STEPS or len(ends) - 1 - steps[-1] >= numpy.diff(steps).max():
         return None
-    still_keeping = len(ends) - 1 - steps[-1] < numpy.diff(steps).max()
-    # A queue, or a list that is emptied now and then, also holds blocks of many steps, but never more of them.
-    live_counts = numpy.searchsorted(born, ends) - numpy.searchsorted(numpy.sort(dropped), ends)
-    middle_step = steps[len(steps) // 2]
-    if not still_keeping or live_counts[-1] <= live_counts[: middle_step + 1].max():
+    # A queue, or a list that is emptied now and then, also has blocks of many steps, but never more of them.
+    counts = blocks.born.searchsorted(ends) - blocks.dropped.sort_values().searchsorted(ends)
+    if counts[-1] <= counts[: steps[-2]].max():
         return None
-
-    kept_by_step = numpy.add.reduceat(usage.sizes[blocks][kept], first_in_step)
-    inner = kept_by_step[1:-1]
-    usual = inner[inner <= UNUSUAL_FACTOR * inner[: ceil_div(len(inner), 2)].max()]
-    leaked = int(kept_by_step.clip(max=usual.max()).sum())
+    inner = by_step.iloc[1:-1]  # the first step also keeps workspaces, and the last ones what is in use
+    usual = inner[inner <= UNUSUAL * inner.quantile(interpolation="lower")]
     steps_apart = (steps[-2] - steps[0]) / len(inner)
-    return Leak(where, leaked, round(usual.mean() / steps_apart), len(steps))
-
-
-def _left_behind(usage: Usage) -> Iterator[Leak]:
-    """In a program that frees its blocks, a line that again and again does not. Each of its blocks is a step."""
-    frees_any = len(usage.born) < len(usage.trace)
-    if frees_any and usage.has_lines:
-        for row in usage.never_freed():
-            if row["blocks"] >= LEAST_STEPS and row["where"] != UNKNOWN_LINE:
-                yield Leak(row["where"], row["held_bytes"], row["held_bytes"] // row["blocks"], row["blocks"])
-
-
-def _suspects(usage: Usage, event: int) -> Iterator[tuple[str, Array]]:
-    """Each line that has several blocks live just before an event or later, and all the blocks that it ever made."""
-    kinds, counts = numpy.unique(usage.kind_of[usage.died >= event], return_counts=True)
-    by_kind = numpy.argsort(usage.kind_of, kind="stable")
-    sorted_kinds = usage.kind_of[by_kind]
-    for kind in kinds[counts >= LEAST_STEPS].tolist():
-        start, end = numpy.searchsorted(sorted_kinds, [kind, kind + 1])
-        name = usage.line_names[kind] if usage.has_lines else f"blocks of {format_size(kind)}"
-        yield name or UNKNOWN_LINE, by_kind[start:end]
+    return Leak(where, int(by_step.clip(upper=usual.max()).sum()), round(usual.mean() / steps_apart), len(steps))

@@ -1,18 +1,18 @@
-"""Which of PyTorch's allocator settings lets a trace run in the least memory."""
+"""PyTorch's allocator settings and the changes to a job's code, by the minimum memory in which the job then runs."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
-from ...model.replay import least_memory
-from ...model.rules import Rules
-from ...model.settings import ASYNC_BACKEND, VARIABLE, Settings
-from ...model.sizes import format_size
-from ...model.trace import Trace
-from ...plots.answer import Answer, Row
+import numpy
+from pandas import Series
+
+from ...model.pytorch import ASYNC_BACKEND, VARIABLE, Settings
+from ...model.replay import minimum_memory
+from ...plots.answer import Row
+from .changes import changed_traces
+from .prediction import Prediction
 
 CANDIDATES = (
     "",
@@ -23,81 +23,67 @@ CANDIDATES = (
     f"backend:{ASYNC_BACKEND}",
 )
 WORTHWHILE = 0.02  # a smaller saving is within the error of the prediction
+SAME_STEP_SHARE = 0.001  # of the peak: steps that end this close to each other differ only by bookkeeping
+SETTLING_STEPS = 3
 
 
-@dataclass(frozen=True)
-class Ranked:
-    settings: Settings
-    least_bytes: int
+class Ranking:
+    """`settings` and `changes` are each in order, the best first."""
 
-    @property
-    def name(self) -> str:
-        return self.settings.name
-
-    @property
-    def text(self) -> str:
-        return self.settings.text
-
-
-@dataclass(repr=False)
-class Ranking(Answer):
-    rows: list[Ranked]  # best first
-    current: Ranked
-    room_bytes: int | None = None  # the capacity asked about, or what the job had when it was refused
-
-    @property
-    def best(self) -> Ranked:
-        return self.rows[0]
-
-    @property
-    def helps(self) -> bool:
-        """Whether the best setting saves enough to trust, or at least gets the job past its refusal."""
-        return self._saving(self.best) >= WORTHWHILE or (self._fits(self.best) and not self._fits(self.current))
-
-    def sentences(self) -> list[str]:
-        now = format_size(self.current.least_bytes)
-        if not self.helps:
-            return [f"No allocator setting helps: none takes {WORTHWHILE:.0%} off the {now} that it needs now."]
-        best = self.best
-        remedy = best.text or "Going back to PyTorch's default settings"
-        lines = [f"{remedy} lowers the least memory from {now} to {format_size(best.least_bytes)}."]
-        if self.room_bytes is not None:
-            outcome = "within" if self._fits(best) else "still over"
-            lines.append(f"That is {outcome} its room of {format_size(self.room_bytes)}.")
-        if best.settings.expandable_segments:
-            lines.append("PyTorch ignores that setting on Windows.")
-        return [*lines, *best.settings.notes]
-
-    def snippet(self) -> str:
-        if not self.helps:
-            return ""
-        if not self.best.text:
-            return f"unset {VARIABLE}"
-        return f"export {VARIABLE}={shlex.quote(self.best.text)}"
-
-    def listings(self) -> list[list[Row]]:
-        return [
-            [{"setting": row.name, "least_bytes": row.least_bytes, "change": self._change(row)} for row in self.rows]
+    def __init__(self, job: Prediction) -> None:
+        events = _telling_events(job)
+        trace, current = job.trace.first(events), job.pytorch_settings or Settings()
+        tried = dict.fromkeys(
+            [current, *(replace(current.changed_to(text), others=current.others) for text in CANDIDATES)]
+        )
+        settings = [
+            {
+                "name": each.name,
+                "least_bytes": minimum_memory(trace, job.allocator_rules, "torch", each),
+                "text": each.text,
+            }
+            for each in tried
         ]
+        changes = [
+            {
+                "name": name,
+                "requested_peak_bytes": changed.peak_with(changed.sizes),
+                "least_bytes": minimum_memory(changed, job.rules_of, job.unnamed),
+            }
+            for name, changed in changed_traces(job.source, events).items()
+        ]
+        self.current_bytes = settings[0]["least_bytes"]
+        self.settings, self.changes = best_first(settings), best_first(changes)
+        snapshot = job.source.snapshot
+        self.room_bytes = snapshot.room_bytes if snapshot and not job.has_budget else job.room_bytes
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"settings": [{"name": row.name, "least_bytes": row.least_bytes, "text": row.text} for row in self.rows]}
+    def saving(self, row: Row) -> float:
+        return 1 - row["least_bytes"] / max(self.current_bytes, 1)
 
-    def _saving(self, row: Ranked) -> float:
-        return 1 - row.least_bytes / self.current.least_bytes if self.current.least_bytes else 0
+    def helps(self, row: Row) -> bool:
+        """Whether it saves enough to trust, or at least gets the job past its failure."""
+        return self.saving(row) >= WORTHWHILE or row["least_bytes"] <= (self.room_bytes or 0) < self.current_bytes
 
-    def _fits(self, row: Ranked) -> bool:
-        return self.room_bytes is not None and row.least_bytes <= self.room_bytes
+    @property
+    def paste(self) -> str:
+        """The shell's line for the best setting, if that helps."""
+        best = self.settings[0]
+        if not self.helps(best):
+            return ""
+        return f"export {VARIABLE}={shlex.quote(best['text'])}" if best["text"] else f"unset {VARIABLE}"
 
-    def _change(self, row: Ranked) -> str:
-        return "current" if row is self.current else f"{-self._saving(row):+z.1%}"
+
+def best_first(rows: list[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: row["least_bytes"])
 
 
-def rank_settings(
-    trace: Trace, allocators: Mapping[str, Rules], current: Settings, room_bytes: int | None = None
-) -> Ranking:
-    """Among equals, the settings that it ran with come first."""
-    others = (replace(current.changed_to(text), others=current.others) for text in CANDIDATES)
-    tried = dict.fromkeys([current, *others])
-    rows = [Ranked(settings, least_memory(trace, allocators, "torch", settings)) for settings in tried]
-    return Ranking(sorted(rows, key=lambda row: row.least_bytes), rows[0], room_bytes)
+def _telling_events(job: Prediction) -> int:
+    """Once every step repeats an earlier one, a few more settle the cache, and the rest need no replay."""
+    usage, steps = job.source.usage, job.source.steps
+    if job.trace.failures or len(steps) <= SETTLING_STEPS:
+        return len(job.trace)
+    allocated = usage.blocks.bytes.groupby(steps.searchsorted(usage.blocks.born, "right")).sum()
+    level = Series(usage.requested[steps - 1] // (SAME_STEP_SHARE * usage.peak_bytes))
+    is_new = ~allocated.duplicated() | ~level.duplicated()
+    ends = numpy.append(steps, len(job.trace))
+    return int(ends[min(is_new[is_new].index.max() + SETTLING_STEPS, len(steps))])

@@ -1,151 +1,194 @@
-"""One form for all that `cost` takes: a file, a snapshot, a recording, a trace, a table or a list."""
+"""One form for all that `cost` and `explain` take: files, a folder, a snapshot, a recording, a trace, a table or a list."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ...device.allocators import ALLOCATORS
+import numpy
+from pandas import DataFrame
+
 from ...model.errors import InputError
-from ...model.sizes import format_size
 from ...model.trace import Trace
 from ...results.files import table_csv
-from .leaks import Leak, find_leaks
-from .readers.frames import NO_FRAME, Frame, is_backward
+from .kinds import EARLIER, KINDS, backward_passes, classify, origins
+from .leaks import Leak, find_leaks, loop_steps, training_steps
+from .readers.frames import NO_FRAME, is_backward
 from .readers.pickles import is_pickle, load_pickle
-from .readers.snapshots import Snapshot, parse_snapshot
-from .readers.trace_cells import ALLOC, OUR_COLUMNS
-from .readers.traces import TraceFile, parse_traces, read_traces
-from .steps import inferred_steps
-from .usage import Usage
+from .readers.snapshots import Snapshot, parse_snapshots
+from .readers.traces import TraceFile, is_trace, parse_traces, read_traces
+from .stacks import BACKWARD, FORWARD, OUTSIDE, Stack
+from .usage import Array, Usage, allocated_after
 
 BEFORE = "code before the recording"
 
 
 @dataclass
 class Source:
-    """What one GPU was asked for, and what else is known of how that was recorded."""
+    """What one GPU was asked for, and what the recording shows of the job."""
 
     trace: Trace
-    allocator: str = "malloc"  # of the blocks that name none
-    notes: list[str] = field(default_factory=list)
-    whole_program: bool = False  # and not a stretch of one, as a snapshot or a recording is
+    name: str = "the trace"
+    gpu: int | str = 0
     snapshot: Snapshot | None = None
-    stacks: Sequence[Sequence[Frame]] = ()  # of a snapshot's allocations, where steps must be told from them
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        return [Stack(frames) for frames in self.snapshot.stacks] if self.snapshot else []
+
+    def calls(self, pattern: str) -> bool:
+        return any(stack.has(pattern) for stack in self.stacks)
+
+    @property
+    def has_model(self) -> bool:
+        """Whether it recorded a PyTorch model with its stacks."""
+        return any(stack.phase == FORWARD for stack in self.stacks)
+
+    @property
+    def wrapped(self) -> bool:
+        """Whether the history lost its start: only a block that was recorded has a stack."""
+        return bool(self.snapshot and set(self.trace.where[: self.snapshot.earlier]) - {"", BEFORE})
+
+    @property
+    def end(self) -> int:
+        """The event at which the job stopped."""
+        return self.trace.failures[-1].event if self.trace.died else len(self.trace)
 
     @cached_property
     def usage(self) -> Usage:
-        return Usage(self.trace)
-
-    @property
-    def could_clean_up(self) -> bool:
-        """Whether a block that is live at its end was forgotten, and not just in use."""
-        ends_at_refusal = bool(self.trace.refused) and self.trace.refused[-1].event == len(self.trace)
-        return self.whole_program and not ends_at_refusal
+        """Its blocks also have a `phase`, and the event at which the program `dropped` them, before any wait for a stream."""
+        usage, trace = Usage(self.trace), self.trace
+        blocks = usage.blocks
+        blocks["dropped"] = blocks.died
+        blocks.loc[list(trace.free_requested), "dropped"] = list(trace.free_requested.values())
+        blocks["stream"], blocks["pool"] = trace.streams, trace.pools
+        blocks["recorded"] = blocks.index >= (self.snapshot.earlier if self.snapshot else 0)
+        if self.snapshot and self.has_model:
+            blocks["stack_number"] = self.snapshot.stack_of
+            blocks["phase"] = numpy.array([stack.phase for stack in self.stacks], object)[blocks.stack_number]
+            blocks.loc[blocks.line == BEFORE, "phase"] = EARLIER
+        else:
+            blocks["phase"] = numpy.where(blocks.line.map(is_backward), BACKWARD, OUTSIDE)
+        return usage
 
     @cached_property
-    def steps(self) -> list[int]:
+    def steps(self) -> Array:
+        """The events at which the optimizer's steps ended or, with no optimizer, the turns of the main loop began."""
+        blocks = self.usage.blocks[self.usage.blocks.recorded]
+        trains = (blocks.phase == BACKWARD).any()
+        if trains and self.has_model and self.trace.steps:  # several optimizers after one backward pass make one step
+            ends = numpy.unique(self.trace.steps)
+            return ends[numpy.diff(backward_passes(blocks)["first"].searchsorted(ends), append=-1) != 0]
         if self.trace.steps:
-            return sorted(set(self.trace.steps))
-        return inferred_steps(self.usage, self.stacks if self.snapshot else None)
+            return numpy.unique(self.trace.steps)
+        if trains and self.has_model:
+            return training_steps(blocks, self.trace.died)
+        # Capturing CUDA graphs is a loop too, and it rightly keeps each graph's inputs and outputs.
+        after_graphs = blocks[blocks.pool[::-1].cummax()[::-1] == 0]
+        code = "stack_number" if self.has_model else "line" if self.usage.has_lines else "bytes"
+        return loop_steps(after_graphs[after_graphs.phase != BACKWARD], code)
 
     @cached_property
     def leaks(self) -> list[Leak]:
-        leaks = find_leaks(self.usage, self.steps, finished=self.whole_program and not self.trace.died)
-        # Gradients pile up layer by layer, and only an optimizer's marks tell that from step by step.
-        return [leak for leak in leaks if self.trace.steps or not is_backward(leak.where)]
+        return find_leaks(self.usage, self.steps)
+
+    @cached_property
+    def classified(self) -> DataFrame | None:
+        """The blocks with their `kind` and `origin`, where the history has a forward pass."""
+        blocks = self.usage.blocks
+        if not (blocks.recorded & (blocks.phase == FORWARD)).any():
+            return None
+        blocks = blocks.assign(kind=classify(blocks, self.stacks, self.steps, self.end))
+        return blocks.assign(origin=origins(blocks, self.stacks))
+
+    @cached_property
+    def at_peak(self) -> DataFrame:
+        blocks = self.usage.blocks if self.classified is None else self.classified
+        return allocated_after(blocks, self.usage.peak_event)
+
+    @property
+    def kinds(self) -> dict[str, int] | None:
+        """The bytes of each kind at the peak."""
+        if self.classified is None:
+            return None
+        return self.at_peak.groupby("kind").bytes.sum().reindex(KINDS, fill_value=0).to_dict()
 
 
-@dataclass
-class Watched:
-    """What watching a process's libraries gave."""
-
-    sources: dict[str, Source] = field(default_factory=dict)  # by library and GPU
-    frames: dict[str, Frame | None] = field(default_factory=dict)  # by `where`, to quote the code
-    notes: list[str] = field(default_factory=list)
-    snapshot: dict[str, Any] | None = None  # as PyTorch gave it
-
-
-def open_source(given: Any) -> Source:
-    source = _opened(given)
-    if not source.trace and not source.trace.refused:
-        raise InputError("the trace has no events")
-    return source
-
-
-def _opened(given: Any) -> Source:
+def open_sources(given: Any) -> list[Source]:
+    """One for each file and GPU."""
     if isinstance(given, str | os.PathLike):
-        path = Path(given).expanduser()
-        return from_snapshot(load_pickle(path), name=str(path)) if is_pickle(path) else _from_csv(read_traces(path))
+        return _from_path(Path(given).expanduser())
+    if isinstance(given, Source):
+        return [given]
     if isinstance(given, Trace):
-        return _from_trace(given.first(len(given)))  # a copy, as the answer is worked out later and it may grow
+        return [Source(given.first(len(given)))]  # a copy, as the answer is worked out later and the trace may grow
     if isinstance(given, Mapping) and "segments" in given:
         return from_snapshot(given)
     if hasattr(given, "to_csv"):
-        return _from_rows(given.to_dict("records") if given.ndim == 2 else list(given))
-    if isinstance(getattr(given, "source", None), Source):  # a recording, or an earlier answer
-        return given.source
+        return _from_list(given.to_dict("records") if given.ndim == 2 else list(given))
+    if hasattr(given, "sources"):  # a recording, or an earlier answer
+        return list(given.sources)
     if isinstance(given, Iterable) and not isinstance(given, Mapping | bytes):
-        return _from_rows(list(given))
+        return _from_list(list(given))
     raise InputError(
         f"cannot read a trace from {given!r:.40}: give a path, a snapshot, a recording, a Trace, a DataFrame or a list"
     )
 
 
-def from_snapshot(content: Any, gpu: int | None = None, name: str = "this") -> Source:
-    snapshot = parse_snapshot(content, gpu, name)
-    source = Source(snapshot.trace, "torch", list(snapshot.notes), snapshot=snapshot)
-    where = snapshot.trace.where
-    if set(where) - {""} == {NO_FRAME}:
-        where[:] = [""] * len(where)
-        source.notes.append('The snapshot has no stacks, so no line is named: record it with stacks="python".')
-    elif any(where):
-        where[: snapshot.earlier] = [line or BEFORE for line in where[: snapshot.earlier]]
-    if snapshot.has_history and not snapshot.trace.steps:
-        history = content["device_traces"][snapshot.gpu]
-        source.stacks = [entry.get("frames", ()) for entry in history if entry["action"] == "alloc"]
-    return source
+def is_recording(given: Any) -> bool:
+    """Whether `given` is a snapshot or trace, on disk or in memory."""
+    if isinstance(given, str | os.PathLike):
+        return os.path.isfile(given) and is_trace(Path(given))
+    return isinstance(given, Trace | Mapping) or hasattr(given, "sources")
 
 
-def _from_trace(trace: Trace) -> Source:
-    # The garbage collector frees the blocks of CuPy's and PyTorch's pools, so those left at the end are just in use.
-    collected = any(name in ALLOCATORS and ALLOCATORS[name].pool for name in set(trace.allocators))
-    return Source(trace, whole_program=not collected and not trace.steps)
+def from_snapshot(content: Any, name: str = "the snapshot") -> list[Source]:
+    sources = []
+    for snapshot in parse_snapshots(content, name):
+        source = Source(snapshot.trace, name, snapshot.gpu, snapshot, list(snapshot.notes))
+        where = snapshot.trace.where
+        if set(where) - {""} == {NO_FRAME}:
+            where[:] = [""] * len(where)
+            source.notes.append('The snapshot has no stacks, so no line is named: record it with stacks="python".')
+        elif any(where):
+            where[: snapshot.earlier] = [line or BEFORE for line in where[: snapshot.earlier]]
+        sources.append(source)
+    return sources
 
 
-def _from_csv(file: TraceFile) -> Source:
-    names = {gpu: f"cuda:{gpu}" if isinstance(gpu, int) else gpu for gpu in file.by_gpu}
-    source = fullest({names[gpu]: _from_trace(trace) for gpu, trace in file.by_gpu.items()})
-    if file.may_be_cut:
-        source.notes.append("The file ends in the middle of a line: if it was cut short, the trace needs more.")
-    return source
+def _from_path(path: Path) -> list[Source]:
+    if not path.is_dir():
+        return (
+            from_snapshot(load_pickle(path), path.name) if is_pickle(path) else _from_csv(read_traces(path), path.name)
+        )
+    if files := sorted(filter(is_recording, path.iterdir())):
+        return open_sources(files)
+    raise InputError(f"the folder {path} has no snapshot or trace in it")
 
 
-def fullest(sources: Mapping[str, Source]) -> Source:
-    """The one that had a request refused, or else asks for most, with a note that names the others."""
-
-    def trouble(name: str) -> tuple[bool, int]:
-        return bool(sources[name].trace.refused), sources[name].usage.peak_bytes
-
-    chosen, *others = sorted(sources, key=trouble, reverse=True)
-    if others:
-        peaks = ", ".join(f"{name} ({format_size(sources[name].usage.peak_bytes)} at its peak)" for name in others)
-        sources[chosen].notes.append(f"This is {chosen} alone. It leaves out {peaks}.")
-    return sources[chosen]
+def _from_csv(file: TraceFile, name: str) -> list[Source]:
+    notes = ["The file ends in the middle of a line: if it was cut short, the program needs more."] * file.may_be_cut
+    return [Source(trace, name, gpu, notes=notes) for gpu, trace in file.by_gpu.items()]
 
 
-def _from_rows(items: list[Any]) -> Source:
-    """Through the CSV reader, so that a table takes the same columns and gets the same errors as a file."""
+def _from_list(items: list[Any]) -> list[Source]:
+    """Rows go through the CSV reader, so that a table takes the same columns and gets the same errors as a file."""
     if not items:
-        return Source(Trace())
-    if isinstance(items[0], Mapping) and "blocks" in items[0]:  # as from torch.cuda.memory_snapshot()
+        return []
+    first = items[0]
+    if isinstance(first, Mapping) and "blocks" in first:  # as from torch.cuda.memory_snapshot()
         return from_snapshot(items)
+    is_a_size = isinstance(first, str) and first[:1].isdigit() and not os.path.exists(first)
+    is_a_row = isinstance(first, Mapping) and "segments" not in first
+    if isinstance(first, str | os.PathLike | Source | Trace | Mapping) and not is_a_size and not is_a_row:
+        return [source for item in items for source in open_sources(item)]
     text = table_csv([_as_row(number, item) for number, item in enumerate(items)]).decode()
-    return _from_csv(parse_traces(text, "the table"))
+    return _from_csv(parse_traces(text, "the table"), "the table")
 
 
 def _as_row(number: int, item: Any) -> dict[str, Any]:
@@ -153,8 +196,8 @@ def _as_row(number: int, item: Any) -> dict[str, Any]:
     if isinstance(item, Mapping):
         row = {str(key).lower(): value for key, value in item.items() if str(value) not in ("nan", "<NA>")}
     elif isinstance(item, tuple | list):
-        row = dict(zip((*OUR_COLUMNS, "where"), item, strict=False))
+        row = dict(zip(("op", "id", "size", "where"), item, strict=False))
     else:
         row = {"size": item}
     only_a_size = "size" in row and not row.keys() & {"op", "action", "id"}
-    return {"op": ALLOC, "id": number} | row if only_a_size else row
+    return {"op": "alloc", "id": number} | row if only_a_size else row

@@ -1,85 +1,212 @@
-"""Sentences about source lines, which several answers share."""
+"""The sentences and tables of the answer for one GPU."""
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import TYPE_CHECKING
+from ...model.sizes import MiB
+from ...model.sizes import format_size as size
+from ...plots.answer import Row, Table
+from ...plots.text import counted, heading
+from ..errors.advice import advice_for
+from .changes import ACCUMULATION, CHECKPOINTING, FUSED
+from .diagnosis import Diagnosis
+from .kinds import ACTIVATIONS, TEMPORARIES
+from .leaks import LEAK_STEPS
+from .ranking import Ranking, best_first
+from .stacks import BACKWARD
 
-from ...model.sizes import MiB, format_size
-from ...plots.answer import Row
-from ...plots.text import counted
-from .readers.frames import is_backward
+MOST_NAMED, MOST_ROWS = 3, 8
+NOTABLE_SHARE = 0.02
+LOSS_SHARE = 0.25  # of the peak
 
-if TYPE_CHECKING:
-    from .leaks import Leak
-    from .waste import Saving, Waste
-
-MOST_NAMED, MOST_ROWS = 3, 10
-NOTABLE_BYTES, NOTABLE_SHARE = 2 * MiB, 0.02
-
-
-def at_line(where: str) -> str:
-    if is_backward(where):
-        return f" in the {where}"
-    return f" at {where}" if where else ""
-
-
-def joined(names: list[str]) -> str:
-    """`a, b and c`."""
-    return " and ".join([", ".join(names[:-1]), names[-1]]) if len(names) > 1 else names[0]
+# What to call each change, and the code to write.
+CHANGES = {
+    CHECKPOINTING: ("activation checkpointing", "x = torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False)"),
+    ACCUMULATION: ("2 micro-batches of half the size", "for half in batch.chunk(2): (loss_of(half) / 2).backward()"),
+    FUSED: ("a fused optimizer", "torch.optim.AdamW(parameters, fused=True), or likewise Adam, SGD and Adagrad"),
+}
+LEAK_FIX = "Free those blocks, or drop the references that keep them (in PyTorch, keep .item() or .detach().cpu())."
+LOSS_FIX = (
+    "Compute the logits and their loss in chunks, or use a fused linear cross-entropy (Liger Kernel, Cut Cross-Entropy), "
+    "which never stores all the logits."
+)
+RECORD_FIX = (
+    "Record a few whole steps: call torch.cuda.memory._record_memory_history() before the job starts, "
+    "with max_entries large enough."
+)
 
 
-def leaks(found: list[Leak]) -> list[str]:
-    return [
-        f"{leak.where} leaks {format_size(leak.bytes_per_step)} a step, "
-        f"which makes {format_size(leak.held_bytes)} after {counted(leak.steps, 'step')}."
-        for leak in found[:MOST_NAMED]
+def outcome(job: Diagnosis) -> str:
+    """The verdict, as a clause."""
+    room = size(job.room_bytes or 0) if job.gpu_memory is None else f"a GPU of {size(job.gpu_memory)}"
+    if job.doubt and job.fits is None:
+        question = f"whether it fits in {room}" if job.has_budget else "how much memory it needs"
+        return f"cannot tell {question}: {job.doubt}"
+    if job.misfit:
+        return f"does not fit in {room}, because of {job.cause}"
+    if job.leaks and job.has_budget:
+        return f"leaks, and will not fit in {room} after about {counted(job.steps_left, 'more step')}"
+    if job.source.trace.died and job.fits is not False:
+        return f"cannot tell whether the whole job fits in {room}: the part up to its failed allocation does"
+    if job.has_budget and job.fits:
+        return f"fits in {room}, with {size(max((job.room_bytes or 0) - job.least_bytes, 0))} to spare"
+    if job.failure:
+        event = "out of memory" if job.source.trace.died else "survived a failed allocation"
+        return f"{event}, because of {job.cause}"
+    if job.leaks:
+        return f"no out-of-memory error, but a leak at {job.leaks[0].where}"
+    if len(job.source.steps) < LEAK_STEPS:
+        return "no out-of-memory error, and too few steps to show a leak"
+    return "no out-of-memory error and no leak"
+
+
+def verdict(job: Diagnosis, name: str) -> list[str]:
+    snapshot = job.source.snapshot
+    part = " (in the recorded part: the history starts mid-run)" if snapshot and snapshot.starts_mid_run else ""
+    peak = f"{size(job.requested_peak_bytes)} allocated, {size(job.peak_bytes)} reserved"
+    if job.doubt:
+        sentences = [f"{name}: {outcome(job)}.", f"What was recorded reaches {peak}."]
+    else:
+        sentences = [f"{name}: {outcome(job)}{part}. Peak: {peak}.", _minimum(job)]
+    if job.failure:
+        request = job.failure[0]
+        sentences.append(f"{request.where or f'Event {request.event + 1:,}'}: {job.finding.evidence}")
+    return sentences + [
+        f"{leak.where} leaks {size(leak.bytes_per_step)} a step: {size(leak.held_bytes)} after {leak.steps} steps."
+        for leak in job.leaks[:MOST_NAMED]
     ]
 
 
-def flat_blocks(waste: Waste) -> list[str]:
-    return [
-        f"{saving.where} makes {_blocks_of(saving)}; one flat block saves {format_size(saving.bytes)}."
-        for saving in waste.savings()[:MOST_NAMED]
+def _minimum(job: Diagnosis) -> str:
+    setting = f" ({job.pytorch_settings.text})" if job.pytorch_settings and job.pytorch_settings.text else ""
+    purpose = " to get past the failure, and perhaps more after it" if job.trace.died else ""
+    return (
+        f"Minimum{purpose}: {size(job.least_bytes)} with {' and '.join(job.allocators)}{setting}, "
+        f"so a GPU of {size(job.least_bytes + job.overhead.total_bytes)}."
+    )
+
+
+def tables(job: Diagnosis) -> list[Table]:
+    peak = max(job.requested_peak_bytes, 1)
+    if job.source.kinds:
+        found = _kind_tables(job, job.source.kinds)
+    else:
+        found = [_lines(job.lines, "held_bytes", "Allocated at the peak", NOTABLE_SHARE * peak / 10)]
+    waste = job.waste_after(job.failure[0].event - 1) if job.failure and job.cause == "fragmentation" else job.waste
+    notable = max(2 * MiB, NOTABLE_SHARE * job.peak_bytes)
+    if job.cause == "fragmentation" or job.least_bytes > peak + notable:
+        parts = [{"part": heading(part), "size_bytes": held} for part, held in waste.parts.items() if held]
+        found.append(Table(parts, "Reserved at the " + ("peak" if waste is job.waste else "failure"), header=False))
+        found.append(
+            _lines(waste.by_line() or waste.by_size(), "wasted_bytes", "Reserved but unusable, beside", notable)
+        )
+    found.append(_lines(job.never_freed, "held_bytes", "Not freed at the end", 0))
+    return [*found, _changes(job, job.ranking)] if job.ranking else found
+
+
+def _lines(rows: list[Row], amount: str, title: str, smallest: float) -> Table:
+    shown = [
+        {
+            "where": row.get("where") or f"blocks of {row['size_bytes']:,} B",
+            "size_bytes": row[amount],
+            "blocks": counted(row["blocks"], "block"),
+        }
+        for row in rows
+        if row[amount] >= smallest
     ]
+    return Table(shown, title, header=False, most=MOST_ROWS)
 
 
-def _blocks_of(saving: Saving) -> str:
-    if saving.smallest == saving.largest:
-        return f"{saving.blocks:,} blocks of {format_size(saving.largest)}"
-    return f"{saving.blocks:,} blocks of {format_size(saving.smallest)} to {format_size(saving.largest)}"
-
-
-def pins(waste: Waste) -> list[str]:
-    pinned = Counter({row["where"]: row["pinned_bytes"] for row in waste.by_line()})
-    if pinned.total() < max(NOTABLE_BYTES, NOTABLE_SHARE * waste.total_bytes):
-        return []
-    leading = [(where, size) for where, size in pinned.most_common(MOST_NAMED) if size]
-    named = [f"{format_size(size)} by {where}" for where, size in leading]
-    return [f"Stranded in pages that live blocks pin: {'; '.join(named)}."]
-
-
-def unfreed_heading(could_clean_up: bool) -> str:
-    return "Never freed" if could_clean_up else "Still held at the refusal"
-
-
-def never_freed(rows: list[Row], could_clean_up: bool) -> list[str]:
-    if not rows:
-        return []
-    heading = unfreed_heading(could_clean_up)
-    if "where" not in rows[0]:
-        blocks, size = sum(row["blocks"] for row in rows), sum(row["held_bytes"] for row in rows)
-        return [f"{heading}: {format_size(size)} in {counted(blocks, 'block')}."]
-    leading = rows if len(rows) == MOST_NAMED + 1 else rows[:MOST_NAMED]  # one more is as short to name as to count
-    named = [
-        f"{format_size(row['held_bytes'])} in {counted(row['blocks'], 'block')} from {row['where']}" for row in leading
+def _kind_tables(job: Diagnosis, kinds: dict[str, int]) -> list[Table]:
+    peak = job.requested_peak_bytes
+    rows = [
+        {"kind": heading(kind), "size_bytes": held, "share": held / peak}
+        for kind, held in sorted(kinds.items(), key=lambda item: -item[1])
+        if held
     ]
-    if len(leading) < len(rows):
-        named.append(f"and {counted(len(rows) - len(leading), 'more line')}")
-    return [f"{heading}: {'; '.join(named)}."]
+    trains = job.source.trace.died or (job.source.usage.blocks.phase == BACKWARD).any()
+    note = "" if trains else "No backward pass was recorded: this is inference, with no gradients or optimizer state."
+    groups = job.source.at_peak.groupby(["kind", "origin"]).bytes.agg(["sum", "size", "max"])
+    largest = [
+        {"kind": heading(kind), "size_bytes": held, "blocks": count, "largest_bytes": block, "from": origin}
+        for (kind, origin), held, count, block in groups.nlargest(MOST_ROWS, "sum").itertuples()
+        if held >= NOTABLE_SHARE * peak
+    ]
+    return [Table(rows, "At the peak", header=False, note=note), Table(largest, "The largest parts")]
 
 
-def line_table(heading: str, rows: list[Row], least: float = 0, amount: str = "held_bytes") -> list[Row]:
-    """The first rows whose amount is at least `least`. The first column's heading is the table's caption."""
-    shown = [row for row in rows[:MOST_ROWS] if row[amount] >= least]
-    return [{heading: row["where"], "blocks": row["blocks"], amount: row[amount]} for row in shown]
+def _changes(job: Diagnosis, ranking: Ranking) -> Table:
+    """The changes to the code and the best allocator setting, in one list."""
+    best = ranking.settings[0]
+    rows, useless = [], []
+    for row in best_first([*ranking.changes, best]):
+        name, code = CHANGES.get(row["name"], ("another allocator setting", ranking.paste))
+        if not ranking.helps(row):
+            useless.append(name)
+            continue
+        about = "about " if row["name"] == CHECKPOINTING else ""
+        rows.append({"change": name, "saves": f"{about}{ranking.saving(row):.0%}", "minimum_bytes": row["least_bytes"]})
+        if job.failure and ranking.room_bytes is not None:
+            question = "gets past the failure" if job.trace.failures else "fits"
+            rows[-1][question] = row["least_bytes"] <= ranking.room_bytes
+        rows[-1]["write"] = code
+    return Table(rows, "What would help", note=f"Would not help: {'; '.join(useless)}." if useless else "")
+
+
+def advice(job: Diagnosis) -> list[str]:
+    sentences = []
+    ranked = job.ranking and any(map(job.ranking.helps, job.ranking.changes + job.ranking.settings))
+    if job.cause == "leak":
+        sentences.append(LEAK_FIX)
+    elif job.failure and not (ranked and job.cause in ("shortage", "fragmentation")):
+        sentences.append(
+            advice_for("torch" if job.is_pytorch and job.cause == "shortage" else "", "").get(job.cause, "")
+        )
+    if (
+        job.doubt
+        and job.source.snapshot
+        and (job.source.snapshot.starts_mid_run or not job.source.snapshot.has_history)
+    ):
+        sentences.append(RECORD_FIX)
+    if job.source.kinds:
+        blocks = job.source.at_peak
+        in_loss = blocks.kind.isin([ACTIVATIONS, TEMPORARIES]) & blocks.origin.str.contains("cross_entropy|log_softmax")
+        if (share := blocks.bytes[in_loss].sum() / job.requested_peak_bytes) >= LOSS_SHARE:
+            sentences.append(f"The loss over the vocabulary (or classes) takes {share:.0%} of the peak. {LOSS_FIX}")
+    if not job.rules.caches:  # in a pool, one flat block would not save what its blocks strand
+        sentences += [
+            f"{row['line']} makes {row['blocks']:,} blocks of {size(row['total'] // row['blocks'])} on average: "
+            f"one flat block would save {size(row['saved'])}."
+            for row in job.waste.flat_savings()[:MOST_NAMED]
+        ]
+    return list(filter(None, sentences))
+
+
+def notes(job: Diagnosis) -> list[str]:
+    found = [*job.source.notes, *job.assumptions, *(job.pytorch_settings.notes if job.pytorch_settings else [])]
+    if len(job.source.trace.failures) > 1:
+        found.append(f"In all, {len(job.source.trace.failures):,} allocations failed.")
+    if job.source.kinds and job.source.trace.died and not len(job.source.steps):
+        found.append(
+            "The job died in its first step: the recording is too short to tell which change lets it finish one."
+        )
+    if job.source.kinds and job.source.snapshot and job.source.snapshot.starts_mid_run:
+        found.append("Blocks from before the history have no stack, so their kinds are told from their sizes.")
+    if job.source.snapshot and job.trace:
+        block = job.source.at_peak.iloc[-1]
+        if block.died == block.born + 1 and NOTABLE_SHARE < block.bytes / job.requested_peak_bytes < 1 - NOTABLE_SHARE:
+            found.append(
+                f"The peak includes {size(block.bytes)} that is freed at once. If that is cuDNN's workspace, "
+                "the job may run in up to that much less."
+            )
+    return found
+
+
+def basis(job: Diagnosis) -> str:
+    """How far the figures can be trusted."""
+    if job.doubt:
+        return "The replay cannot be checked against this job."
+    if recorded := job.recorded_peak_bytes:
+        error = (job.replayed_peak_bytes or 0) / recorded - 1
+        return f"Replayed as it ran, the job's reserved peak is {error:+z.2%} from the recorded {size(recorded)}."
+    checks = [job.profile.accuracy(name) for name in job.allocators if name in job.profile.allocators]
+    return " ".join(dict.fromkeys(checks)) or "Predicted from assumed rules; not checked on hardware."

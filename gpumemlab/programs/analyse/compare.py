@@ -1,0 +1,87 @@
+"""`compare`, and what one recording has allocated at its peak beyond another, by kind and by line."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ...model.errors import InputError
+from ...model.sizes import format_size
+from ...plots.answer import Answer, Row, Table
+from ...plots.text import heading
+from .sources import Source, is_recording, open_sources
+
+MOST_ROWS = 10
+NOTABLE_SHARE = 0.001  # of the larger peak
+
+
+@dataclass(repr=False)
+class Difference(Answer):
+    a: Source
+    b: Source
+    passed = True  # two recordings are expected to differ
+
+    @property
+    def kinds(self) -> dict[str, Row]:
+        """Empty unless both are PyTorch jobs."""
+        return _changes(self.a.kinds, self.b.kinds) if self.a.kinds and self.b.kinds else {}
+
+    @property
+    def lines(self) -> list[Row]:
+        held = ({row["where"]: row["held_bytes"] for row in source.usage.lines} for source in (self.a, self.b))
+        return [{"where": where, **row} for where, row in _changes(*held).items()]
+
+    def verdict(self) -> list[str]:
+        a, b = self.a.usage.peak_bytes, self.b.usage.peak_bytes
+        change = f"{format_size(abs(b - a))} {'more' if b > a else 'less'} than" if a != b else "as much as"
+        return [
+            f"At its peak, {self.b.name} has {change} {self.a.name} allocated: {format_size(b)} against {format_size(a)}."
+        ]
+
+    def tables(self) -> list[Table]:
+        smallest = NOTABLE_SHARE * max(self.a.usage.peak_bytes, self.b.usage.peak_bytes)
+        named = {
+            "kind": {heading(kind): row for kind, row in self.kinds.items()},
+            "line": {row["where"]: row for row in self.lines},
+        }
+        return [
+            Table(
+                [
+                    {by: name, "from_bytes": row["a"], "to_bytes": row["b"], "change": _signed(row["change"])}
+                    for name, row in rows.items()
+                    if abs(row["change"]) > smallest
+                ],
+                f"Change by {by}",
+                most=MOST_ROWS,
+            )
+            for by, rows in named.items()
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"kinds": self.kinds, "lines": self.lines}
+
+
+def compare(a: Any, b: Any) -> Answer:
+    """What differs between two runs, profiles or fleets, or what grew from one recording to another.
+
+    Of a recording with several GPUs, the fullest is compared.
+    """
+    if is_recording(a) != is_recording(b):
+        raise InputError("only one of the two is a snapshot or trace: compare two recordings, or two runs or profiles")
+    if is_recording(a):
+        return Difference(*(max(open_sources(given), key=lambda source: source.usage.peak_bytes) for given in (a, b)))
+    from ...report import comparison
+
+    return comparison.compare(a, b)
+
+
+def _changes(a: dict[str, int], b: dict[str, int]) -> dict[str, Row]:
+    """The largest change first."""
+    rows = {
+        name: {"a": a.get(name, 0), "b": b.get(name, 0), "change": b.get(name, 0) - a.get(name, 0)} for name in a | b
+    }
+    return dict(sorted(rows.items(), key=lambda item: -abs(item[1]["change"])))
+
+
+def _signed(change: int) -> str:
+    return f"{'+' if change > 0 else '-'}{format_size(abs(change))}"

@@ -1,0 +1,78 @@
+"""What each block of a PyTorch job is, from the phase that made it and how long it lived."""
+
+from __future__ import annotations
+
+import numpy
+from pandas import DataFrame, Series
+
+from ...model.sizes import KiB, MiB
+from .stacks import BACKWARD, BUILDING, FORWARD, OPTIMIZER, Stack
+from .usage import Array
+
+KINDS = "weights", "gradients", "optimizer_state", "optimizer_temporaries", "activations", "temporaries", "other"
+WEIGHTS, GRADIENTS, STATE, OPTIMIZER_TEMPORARIES, ACTIVATIONS, TEMPORARIES, OTHER = KINDS
+
+EARLIER = "earlier"  # the phase of a block from before the history that has no stack
+WORKSPACE_BYTES = 32 * MiB, 8320 * KiB, MiB  # cuBLAS's on Hopper and before it, and cuBLASLt's
+STATES_PER_WEIGHT = 2  # Adam's
+
+
+def backward_passes(blocks: DataFrame) -> DataFrame:
+    """The events of the `first` and `last` allocation of each."""
+    forward_so_far = (blocks.phase == FORWARD).cumsum()
+    return blocks.born[blocks.phase == BACKWARD].groupby(forward_so_far).agg(["first", "last"])
+
+
+def classify(blocks: DataFrame, stacks: list[Stack], steps: Array, end: int) -> Array:
+    """The kind of each block. What is freed from the event `end` on counts as never freed."""
+    phase, born, died = blocks.phase, blocks.born, blocks.dropped
+    recorded = blocks[blocks.recorded]
+    passes = backward_passes(recorded)
+    start = recorded.born[recorded.phase.isin([FORWARD, BACKWARD])].min()
+    steps_lived = steps.searchsorted(died, "right") - steps.searchsorted(born, "right")
+    never_freed = died >= end
+    is_earlier = phase == EARLIER
+
+    # A gradient has the size of a weight, and outlives the backward pass that made it.
+    end_of_pass = numpy.append(passes["last"], 0)[passes["last"].searchsorted(born)]
+    weight_sized = blocks.bytes.isin(blocks.bytes[(phase == BUILDING) | ((born < start) & (steps_lived >= len(steps)))])
+    gradient = (phase == BACKWARD) & (died > end_of_pass) & (weight_sized | (steps_lived == 1))
+
+    candidates = never_freed & ~phase.isin([BUILDING, OPTIMIZER]) & blocks.bytes.isin(WORKSPACE_BYTES)
+    workspace = candidates & (candidates.groupby(blocks.bytes).transform("sum") <= 2)  # one for each thread
+
+    initialises = numpy.array([stack.has(":_init_group$") for stack in stacks])[blocks.stack_number]
+    state = (phase == OPTIMIZER) & ((steps_lived > 0) | initialises)
+    resident = is_earlier & (never_freed | (steps_lived >= max(len(steps), 1)))
+    if not (state & blocks.recorded).any():
+        state |= _state_by_size(blocks, resident, gradient & (born <= passes["last"].min()))
+
+    recomputed = numpy.array([stack.has(r"(?s):_call_impl$.*/checkpoint\.py") for stack in stacks])[blocks.stack_number]
+    next_born = born.shift(-1, fill_value=end)
+    rules = [
+        (workspace, OTHER),
+        (state, STATE),
+        ((phase == BUILDING) | resident, WEIGHTS),
+        (gradient | (is_earlier & weight_sized), GRADIENTS),
+        (phase == OPTIMIZER, OPTIMIZER_TEMPORARIES),
+        ((steps_lived > 1) | (died < start), OTHER),
+        ((died < next_born) | ((phase == BACKWARD) & ~recomputed), TEMPORARIES),
+    ]
+    return numpy.select(*zip(*rules, strict=True), ACTIVATIONS)
+
+
+def _state_by_size(blocks: DataFrame, resident: Series, one_pass_gradients: Series) -> Series:
+    """Blocks without a stack: each gradient accounts for one weight of its size, and for the optimizer's state of it."""
+    gradients = one_pass_gradients.groupby(blocks.bytes).transform("sum")
+    number = resident.groupby(blocks.bytes).cumsum()
+    return resident & (number > gradients) & (number <= (1 + STATES_PER_WEIGHT) * gradients)
+
+
+def origins(blocks: DataFrame, stacks: list[Stack]) -> Series:
+    """The code behind each block. One of the backward pass takes that of the activation that is freed next."""
+    names = Series([stack.origin() for stack in stacks]).iloc[blocks.stack_number].set_axis(blocks.index)
+    freed = blocks.died[blocks.kind == ACTIVATIONS].sort_values()
+    following = numpy.append(names[freed.index], "")[freed.searchsorted(blocks.born)]
+    is_backward = (blocks.kind == TEMPORARIES) & (names == "") & (following != "")
+    names = names.mask(is_backward, "backward pass of " + following.astype(object))
+    return names.mask(names == "", blocks.line)

@@ -1,0 +1,162 @@
+"""One GPU's trace under an allocator, settings and a budget: what it reserves, and the minimum in which it runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+
+import numpy
+
+from ...device.allocators import allocator_name
+from ...device.overhead import overhead, require_one_budget
+from ...device.profiles import profile
+from ...device.targets import resolve
+from ...model.errors import InputError
+from ...model.layout import Layout, layout_of
+from ...model.pytorch import Settings, with_pytorch
+from ...model.replay import HOST_ALLOCATOR, Replay, minimum_memory, replay
+from ...model.sizes import format_size, parse_size
+from ..cause import is_impossible
+from .sources import Source
+from .usage import Array
+from .waste import Waste
+
+# For what a profile lacks, and for a snapshot, whose rules are PyTorch's own on any GPU.
+REFERENCE = "sim:h100"
+
+
+class Prediction:
+    """Each figure is worked out when it is first asked for: the peak and its lines need no search."""
+
+    def __init__(
+        self,
+        source: Source,
+        allocator: str | None = None,
+        device: object = None,
+        settings: str | None = None,
+        capacity: int | str | None = None,
+        gpu_memory: int | str | None = None,
+    ) -> None:
+        require_one_budget(gpu_memory, capacity)
+        self.source, snapshot = source, source.snapshot
+        self.has_capacity = capacity is not None
+        self.has_budget = self.has_capacity or gpu_memory is not None or device is not None
+
+        failures = [failure for failure in source.trace.failures if not is_impossible(failure.size)]
+        self.trace = replace(source.trace, failures=failures)
+        self.unnamed = "torch" if snapshot else "malloc"  # the allocator of the blocks that name none
+        if allocator:
+            self.unnamed = allocator_name(allocator)
+            self.trace.allocators = [""] * len(self.trace.sizes)
+            self.trace.failures = [replace(failure, allocator="") for failure in failures]
+        counts = Counter(self.trace.allocators + [failure.allocator for failure in self.trace.failures])
+        self.allocators = list(dict.fromkeys(name or self.unnamed for name, _ in counts.most_common())) or [
+            self.unnamed
+        ]
+        self.allocator = self.allocators[0]
+
+        self.is_pytorch = any(name.startswith("torch") for name in self.allocators)
+        if settings and not self.is_pytorch:
+            raise InputError(
+                f"settings are PyTorch's, and {source.name} uses {self.allocator}: name the allocator torch"
+            )
+        self.pytorch_settings = None if settings is None else Settings.parse(settings)
+        self.as_recorded = False
+        if snapshot and self.unnamed == "torch":
+            self.pytorch_settings = snapshot.settings if settings is None else snapshot.settings.changed_to(settings)
+            self.as_recorded = self.pytorch_settings == snapshot.settings and not self.has_budget
+        self.origin = "recorded" if self.as_recorded else "predicted"
+
+        device = device or self.trace.device
+        self.needs_device = bool(device) or not (snapshot and self.is_pytorch)
+        self._take_rules((device or "auto") if self.needs_device else REFERENCE, is_named=bool(allocator))
+        self.overhead = overhead(self.profile, bool(snapshot) or self.is_pytorch)
+
+        self.regions: list[int] | None = None  # the memory that the trace may have
+        if capacity is not None:
+            self.regions = [parse_size(capacity)]
+        elif gpu_memory is not None:
+            self.regions = [self.overhead.available(gpu_memory)]
+        elif self.needs_device and self.allocators != [HOST_ALLOCATOR]:
+            self.regions = self.profile.regions()
+        self.gpu_memory = None if gpu_memory is None else parse_size(gpu_memory)
+        self.room_bytes = None if self.regions is None else sum(self.regions)
+        self.context_bytes = self.profile.total_bytes - sum(self.profile.regions())
+
+    def _take_rules(self, device: object, is_named: bool) -> None:
+        """The rules of an allocator that the user named are measured or are an error, never assumed."""
+        target = resolve(device)
+        self.profile = profile(target, self.unnamed if is_named and not self.is_pytorch else "malloc")
+        for name in self.allocators:
+            if not target.simulated and name in target.safe_allocators():
+                self.profile = profile(target, name)
+        self.gpu = self.profile.name if self.needs_device else "a PyTorch snapshot"
+        self.simulated = self.needs_device and target.simulated
+        self.assumptions = [target.note] if target.note else []
+
+        self.allocator_rules = with_pytorch(profile(REFERENCE).allocators) | self.profile.allocators
+        for name in self.allocators:
+            rules = self.allocator_rules.setdefault(name, self.allocator_rules["malloc"])
+            if name not in self.profile.allocators and self.needs_device:
+                self.assumptions.append(
+                    f"The profile of {self.gpu} has no figures for {name}, so the replay assumes sizes rounded to "
+                    f"{format_size(rules.granule_bytes)}, in pages of {format_size(rules.page_bytes)}."
+                )
+        self.rules_of = with_pytorch(self.allocator_rules, self.pytorch_settings)
+        self.rules = self.rules_of[self.allocator]
+
+    @cached_property
+    def played(self) -> Replay:
+        if self.source.snapshot and self.as_recorded:
+            return self.source.snapshot.recorded
+        return replay(self.trace, self.rules_of, self.unnamed, self.regions)
+
+    @cached_property
+    def used(self) -> Array:
+        """What the allocator has reserved after each event."""
+        return numpy.asarray(self.played.used)
+
+    @cached_property
+    def least_bytes(self) -> int:
+        """The minimum memory in which the trace runs, with the allocations that failed when it was recorded."""
+        if any(self.rules_of[name].caches for name in self.allocators):
+            return minimum_memory(self.trace, self.rules_of, self.unnamed)
+        return self.played.peak_bytes  # nothing is given back under pressure
+
+    @property
+    def peak_bytes(self) -> int:
+        return int(self.used.max(initial=0))
+
+    @property
+    def requested(self) -> Array:
+        return self.source.usage.requested
+
+    @property
+    def requested_peak_bytes(self) -> int:
+        return self.source.usage.peak_bytes
+
+    @property
+    def peak_event(self) -> int:
+        """A cache stays at its peak for long, and the fullest such moment explains it best."""
+        return int(numpy.where(self.used == self.peak_bytes, self.requested, -1).argmax()) if self.trace else 0
+
+    @cached_property
+    def layout(self) -> Layout:
+        return layout_of(self.trace, self.played)
+
+    def waste_after(self, event: int) -> Waste:
+        return Waste(self.source.usage, self.played, self.layout, event, self.rules)
+
+    @cached_property
+    def waste(self) -> Waste:
+        return self.waste_after(self.peak_event)
+
+    @property
+    def recorded_peak_bytes(self) -> int | None:
+        return self.source.snapshot.recorded.peak_bytes if self.source.snapshot else None
+
+    @cached_property
+    def replayed_peak_bytes(self) -> int | None:
+        """For a snapshot, the replay's peak under the conditions of the recording."""
+        return self.source.snapshot.replayed(self.allocator_rules).peak_bytes if self.source.snapshot else None
