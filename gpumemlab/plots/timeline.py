@@ -21,8 +21,9 @@ def timeline(layers: dict[str, Any], ax: Axes, title: str, reserved: Any, steps:
     total: Any = sum(layers.values())
     edges = numpy.unique(numpy.linspace(0, len(total), MOST_POINTS + 1).astype(int))
     fullest = [start + total[start:end].argmax() for start, end in pairwise(edges)]
-    highest = numpy.maximum.reduceat(reserved, edges[:-1])
-    ax.stairs(highest, edges, fill=True, facecolor=PALE, edgecolor=INK, linewidth=0.8, label="reserved")
+    if reserved is not None:
+        highest = numpy.maximum.reduceat(reserved, edges[:-1])
+        ax.stairs(highest, edges, fill=True, facecolor=PALE, edgecolor=INK, linewidth=0.8, label="reserved")
     below = numpy.zeros(len(fullest))
     for (name, values), colour in zip(layers.items(), LAYER_COLOURS, strict=False):
         if values.any():

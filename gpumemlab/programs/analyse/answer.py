@@ -26,7 +26,7 @@ PICTURES = ".png", ".svg", ".pdf", ".jpg"
 JSON_KEYS = (
     *("cause", "fits", "least_bytes", "context_bytes", "overhead_bytes", "room_bytes", "first_refused", "refused"),
     *("peak_bytes", "requested_peak_bytes", "recorded_peak_bytes", "replayed_peak_bytes", "parts", "kinds", "lines"),
-    *("worst_sizes", "worst_lines", "never_freed", "settings", "changes", "paste", "gpus"),
+    *("worst_sizes", "worst_lines", "never_freed", "settings", "changes", "paste", "gpus", "process_peak_bytes", "account"),
     *("allocator", "origin", "simulated", "exact", "basis", "notes"),
 )
 
@@ -57,6 +57,14 @@ class Analysis(Diagnosis, Answer):
     @property
     def overhead_bytes(self) -> int:
         return 0 if self.has_capacity else self.overhead.total_bytes
+
+    @property
+    def process_peak_bytes(self) -> int | None:
+        return self.measured.peak_bytes
+
+    @property
+    def account(self) -> dict[str, int]:
+        return self.measured.by_cause
 
     @property
     def parts(self) -> dict[str, int]:
@@ -133,7 +141,8 @@ class Analysis(Diagnosis, Answer):
         return figures | {"leaks": list(map(asdict, self.leaks)), "events": len(self.trace)} | super().to_dict()
 
     def plot(self) -> Picture:
-        return plot_timeline(self, f"{self.name}: {wording.outcome(self)}")
+        title, origin = f"{self.name}: {wording.outcome(self)}", f"{self.origin.capitalize()}: {self.gpu}"
+        return plot_timeline(self.source, title, origin, self.used, self.failure[0].event if self.failure else None)
 
     def save_page(self, path: str | Path) -> None:
         """Write the answer, the timeline and the call tree of the peak as one file that opens offline."""
@@ -173,7 +182,7 @@ def cost(
     of those that made the trace. `settings` is the text of PYTORCH_CUDA_ALLOC_CONF, by default a snapshot's own.
     `gpu_memory` is a GPU's total as nvidia-smi shows it, and `capacity` the memory for the allocator alone.
     """
-    sources = [source for source in open_sources(trace) if source.trace or source.trace.failures]
+    sources = [source for source in open_sources(trace) if not source.trace.is_empty]
     if not sources:
         raise InputError("the trace has no events")
     jobs = [

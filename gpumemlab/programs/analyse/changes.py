@@ -19,6 +19,7 @@ from .stacks import FORWARD
 
 CHECKPOINTING, ACCUMULATION, FUSED = "checkpointing", "gradient-accumulation", "fused-optimizer"
 
+FEW_ACTIVATIONS_SHARE = 0.02  # of the peak
 AUTOCAST_SHARE = 0.6  # of the weights: if more have a copy of half their size in a forward pass, autocast made them
 STATISTICS_SHARE = 0.01  # of a layer's mean block: a smaller one is a norm's statistics, and not the layer's output
 
@@ -29,7 +30,7 @@ def changed_traces(source: Source, events: int) -> dict[str, Trace]:
     if blocks is None:
         return {}
     passes = backward_passes(blocks[blocks.recorded])["first"].to_numpy()
-    if not len(passes) and not source.trace.died:
+    if not len(passes) and (len(source.steps) or not source.trace.died):  # inference
         return {}
     blocks = _with_failures(blocks[blocks.born < events], source)
     blocks["cycle"] = passes.searchsorted(blocks.born, "right")
@@ -38,8 +39,9 @@ def changed_traces(source: Source, events: int) -> dict[str, Trace]:
 
     edited = {}
     if not source.calls(r"/utils/checkpoint\.py"):
-        edited[CHECKPOINTING] = _checkpointed(blocks, source.calls(r"/_inductor/"))
-    if len(passes) and len(passes) < 2 * max(len(source.steps), 1):
+        share = source.at_peak.bytes[source.at_peak.kind == ACTIVATIONS].sum() / source.usage.peak_bytes
+        edited[CHECKPOINTING] = _checkpointed(blocks, source.calls(r"/_inductor/"), share)
+    if len(passes) < 2 * max(len(source.steps), 1):
         edited[ACCUMULATION] = _accumulated(blocks)
     if source.calls(r":_(multi|single)_tensor_(adam|sgd|adagrad)"):
         edited[FUSED] = blocks[blocks.kind != OPTIMIZER_TEMPORARIES]
@@ -84,7 +86,7 @@ def _cast_weights(blocks: DataFrame, forward: DataFrame) -> Any:
     return copies.index if copies.cycle.value_counts().max() > AUTOCAST_SHARE * weights.sum() else []
 
 
-def _checkpointed(blocks: DataFrame, compiled: bool) -> DataFrame | None:
+def _checkpointed(blocks: DataFrame, compiled: bool, activations_share: float) -> DataFrame | None:
     """Each layer keeps only its output, and makes the rest again when the backward pass reaches it."""
     died, again = blocks.died.copy(), []
     for _, forward in blocks[(blocks.phase == FORWARD) & blocks.recorded].groupby("cycle"):
@@ -101,8 +103,8 @@ def _checkpointed(blocks: DataFrame, compiled: bool) -> DataFrame | None:
             again += [block._replace(born=needed_at) for block in dropped]
             if output and layer is not layers[-1]:
                 died[output[0].Index] = max(output[0].died, needed_at)
-    if not again:
-        return None
+    if not again:  # with no layer to be found, only a job with hardly any activations is known not to gain
+        return blocks if activations_share < FEW_ACTIVATIONS_SHARE else None
     recomputed = DataFrame(again)
     return concat([blocks.assign(died=died), recomputed[recomputed.born < blocks.born.max()]])
 
@@ -137,6 +139,7 @@ def _as_trace(blocks: DataFrame, original: Trace) -> Trace:
     times = numpy.concatenate([blocks.born, blocks.died])
     order = times.argsort(kind="stable")
     trace = Trace(trims=times[order].searchsorted(original.trims).tolist(), placed=original.placed)
+    trace.deleted_pools = {pool: times[order].searchsorted(event) for pool, event in original.deleted_pools.items()}
     for number in order.tolist():
         if number < len(rows):
             size, stream, pool = rows[number]

@@ -83,7 +83,7 @@ class Diagnosis(Prediction):
         return max((self.room_bytes or 0) - self.least_bytes, 0) // sum(leak.bytes_per_step for leak in self.leaks)
 
     def _figures(self, event: int, size: int, used: int, free: int | None) -> Figures:
-        allocated = int(self.requested[event - 1]) if event else 0
+        allocated = self.allocated_before(event)
         segment = self.rules.segment(self.rules.rounded(size))
         return Figures(size, segment, free=free, allocated=allocated, reserved=max(used, allocated))
 

@@ -69,10 +69,10 @@ def _state_by_size(blocks: DataFrame, resident: Series, one_pass_gradients: Seri
 
 
 def origins(blocks: DataFrame, stacks: list[Stack]) -> Series:
-    """The code behind each block. One of the backward pass takes that of the activation that is freed next."""
+    """The code behind each block. One of the backward pass takes that of the large activation that is freed next."""
     names = Series([stack.origin() for stack in stacks]).iloc[blocks.stack_number].set_axis(blocks.index)
-    freed = blocks.died[blocks.kind == ACTIVATIONS].sort_values()
+    freed = blocks.died[(blocks.kind == ACTIVATIONS) & (blocks.bytes >= MiB)].sort_values()
     following = numpy.append(names[freed.index], "")[freed.searchsorted(blocks.born)]
-    is_backward = (blocks.kind == TEMPORARIES) & (names == "") & (following != "")
+    is_backward = (blocks.phase == BACKWARD) & (names == "") & (following != "")
     names = names.mask(is_backward, "backward pass of " + following.astype(object))
     return names.mask(names == "", blocks.line)

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from ...plots.answer import Row
 from ...plots.text import heading
-from .diagnosis import Diagnosis
+
 from .kinds import KINDS
 from .sources import Source
+from .usage import Array
 
 if TYPE_CHECKING:
     from ...plots.style import Picture
@@ -17,21 +18,20 @@ MOST_LINES = 6
 SMALLEST_CALL_SHARE = 0.001  # of the peak
 
 
-def plot_timeline(job: Diagnosis, title: str) -> Picture:
+def plot_timeline(source: Source, title: str, origin: str, reserved: Array = None, failure: int | None = None) -> Picture:
     """What is allocated, stacked by kind or else by line, under what is reserved."""
     from ...plots.style import Picture
     from ...plots.timeline import timeline
 
-    usage, blocks = job.source.usage, job.source.classified
+    usage, blocks = source.usage, source.classified
     if blocks is not None:
         layers = {heading(kind): usage.curve(blocks[blocks.kind == kind]) for kind in KINDS}
     else:
         lines = [row["where"] for row in usage.lines[:MOST_LINES]]
         layers = {line: usage.curve(usage.blocks[usage.blocks.line == line]) for line in lines}
         layers["other lines" if lines else "allocated"] = usage.requested - sum(layers.values())
-    picture = Picture(f"{job.origin.capitalize()}: {job.gpu}", height=3.6)
-    failure = job.failure[0].event if job.failure else None
-    timeline(layers, picture.axes[0], title, job.used, job.source.steps, failure)
+    picture = Picture(origin, height=3.6)
+    timeline(layers, picture.axes[0], title, reserved, source.steps, failure)
     return picture
 
 

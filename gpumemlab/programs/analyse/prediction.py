@@ -11,13 +11,14 @@ import numpy
 from ...device.allocators import allocator_name
 from ...device.overhead import overhead, require_one_budget
 from ...device.profiles import profile
-from ...device.targets import resolve
+from ...device.devices import resolve
 from ...model.errors import InputError
 from ...model.layout import Layout, layout_of
 from ...model.pytorch import Settings, with_pytorch
 from ...model.replay import HOST_ALLOCATOR, Replay, minimum_memory, replay
 from ...model.sizes import format_size, parse_size
 from ..cause import is_impossible
+from .account import Account
 from .sources import Source
 from .usage import Array
 from .waste import Waste
@@ -71,7 +72,8 @@ class Prediction:
         device = device or self.trace.device
         self.needs_device = bool(device) or not (snapshot and self.is_pytorch)
         self._take_rules((device or "auto") if self.needs_device else REFERENCE, is_named=bool(allocator))
-        self.overhead = overhead(self.profile, bool(snapshot) or self.is_pytorch)
+        self.measured = Account(source.trace.account)
+        self.overhead = overhead(self.profile, bool(snapshot) or self.is_pytorch, self.measured.outside_bytes)
 
         self.regions: list[int] | None = None  # the memory that the trace may have
         if capacity is not None:
@@ -131,6 +133,9 @@ class Prediction:
     @property
     def requested(self) -> Array:
         return self.source.usage.requested
+
+    def allocated_before(self, event: int) -> int:
+        return int(self.requested[event - 1]) if event else 0
 
     @property
     def requested_peak_bytes(self) -> int:

@@ -16,6 +16,7 @@ from .stacks import BACKWARD
 
 MOST_NAMED, MOST_ROWS = 3, 8
 NOTABLE_SHARE = 0.02
+WASTE_SHARE = 0.08  # a pool usually needs less than this beyond what is allocated
 LOSS_SHARE = 0.25  # of the peak
 
 # What to call each change, and the code to write.
@@ -67,6 +68,8 @@ def verdict(job: Diagnosis, name: str) -> list[str]:
         sentences = [f"{name}: {outcome(job)}.", f"What was recorded reaches {peak}."]
     else:
         sentences = [f"{name}: {outcome(job)}{part}. Peak: {peak}.", _minimum(job)]
+    if job.source.trace.account:
+        sentences.insert(0, job.measured.headline)
     if job.failure:
         request = job.failure[0]
         sentences.append(f"{request.where or f'Event {request.event + 1:,}'}: {job.finding.evidence}")
@@ -87,20 +90,23 @@ def _minimum(job: Diagnosis) -> str:
 
 def tables(job: Diagnosis) -> list[Table]:
     peak = max(job.requested_peak_bytes, 1)
+    found = [Table(job.measured.rows, "The process at its peak", header=False)]
     if job.source.kinds:
-        found = _kind_tables(job, job.source.kinds)
+        found += _kind_tables(job, job.source.kinds)
     else:
-        found = [_lines(job.lines, "held_bytes", "Allocated at the peak", NOTABLE_SHARE * peak / 10)]
+        found.append(_lines(job.lines, "held_bytes", "Allocated at the peak", NOTABLE_SHARE * peak / 10))
     waste = job.waste_after(job.failure[0].event - 1) if job.failure and job.cause == "fragmentation" else job.waste
     notable = max(2 * MiB, NOTABLE_SHARE * job.peak_bytes)
-    if job.cause == "fragmentation" or job.least_bytes > peak + notable:
+    if job.cause == "fragmentation" or job.least_bytes > (1 + WASTE_SHARE) * peak + notable:
         parts = [{"part": heading(part), "size_bytes": held} for part, held in waste.parts.items() if held]
         found.append(Table(parts, "Reserved at the " + ("peak" if waste is job.waste else "failure"), header=False))
         found.append(
             _lines(waste.by_line() or waste.by_size(), "wasted_bytes", "Reserved but unusable, beside", notable)
         )
     found.append(_lines(job.never_freed, "held_bytes", "Not freed at the end", 0))
-    return [*found, _changes(job, job.ranking)] if job.ranking else found
+    if job.ranking:
+        found.append(_changes(job, job.ranking))
+    return [table for table in found if table.rows or table.note]
 
 
 def _lines(rows: list[Row], amount: str, title: str, smallest: float) -> Table:
@@ -136,24 +142,27 @@ def _kind_tables(job: Diagnosis, kinds: dict[str, int]) -> list[Table]:
 
 def _changes(job: Diagnosis, ranking: Ranking) -> Table:
     """The changes to the code and the best allocator setting, in one list."""
-    best = ranking.settings[0]
     rows, useless = [], []
-    for row in best_first([*ranking.changes, best]):
+    for row in best_first([*ranking.changes, ranking.settings[0]]):
         name, code = CHANGES.get(row["name"], ("another allocator setting", ranking.paste))
         if not ranking.helps(row):
             useless.append(name)
             continue
-        about = "about " if row["name"] == CHECKPOINTING else ""
-        rows.append({"change": name, "saves": f"{about}{ranking.saving(row):.0%}", "minimum_bytes": row["least_bytes"]})
-        if job.failure and ranking.room_bytes is not None:
-            question = "gets past the failure" if job.trace.failures else "fits"
-            rows[-1][question] = row["least_bytes"] <= ranking.room_bytes
-        rows[-1]["write"] = code
+        allocated = row.get("requested_peak_bytes", ranking.allocated_bytes) / ranking.allocated_bytes - 1
+        shown = {"change": name, "allocated": f"{allocated:+z.0%}"}
+        shown["minimum"] = f"{size(row['least_bytes'])} ({-ranking.saving(row):+z.0%})"
+        if job.failure and ranking.room_bytes and not job.leaks and not _is_too_short(job):
+            shown["gets past the failure"] = row["least_bytes"] <= ranking.room_bytes
+        rows.append(shown | {"write": code})
     return Table(rows, "What would help", note=f"Would not help: {'; '.join(useless)}." if useless else "")
 
 
+def _is_too_short(job: Diagnosis) -> bool:
+    return bool(job.source.kinds) and job.source.trace.died and not len(job.source.steps)
+
+
 def advice(job: Diagnosis) -> list[str]:
-    sentences = []
+    sentences = job.measured.advice
     ranked = job.ranking and any(map(job.ranking.helps, job.ranking.changes + job.ranking.settings))
     if job.cause == "leak":
         sentences.append(LEAK_FIX)
@@ -185,7 +194,7 @@ def notes(job: Diagnosis) -> list[str]:
     found = [*job.source.notes, *job.assumptions, *(job.pytorch_settings.notes if job.pytorch_settings else [])]
     if len(job.source.trace.failures) > 1:
         found.append(f"In all, {len(job.source.trace.failures):,} allocations failed.")
-    if job.source.kinds and job.source.trace.died and not len(job.source.steps):
+    if _is_too_short(job):
         found.append(
             "The job died in its first step: the recording is too short to tell which change lets it finish one."
         )
