@@ -26,7 +26,17 @@ PICTURES = ".png", ".svg", ".pdf", ".jpg"
 JSON_KEYS = (
     *("cause", "fits", "least_bytes", "context_bytes", "overhead_bytes", "room_bytes", "first_refused", "refused"),
     *("peak_bytes", "requested_peak_bytes", "recorded_peak_bytes", "replayed_peak_bytes", "parts", "kinds", "lines"),
-    *("worst_sizes", "worst_lines", "never_freed", "settings", "changes", "paste", "gpus", "process_peak_bytes", "account"),
+    *(
+        "worst_sizes",
+        "worst_lines",
+        "never_freed",
+        "settings",
+        "changes",
+        "paste",
+        "gpus",
+        "process_peak_bytes",
+        "account",
+    ),
     *("allocator", "origin", "simulated", "exact", "basis", "notes"),
 )
 
@@ -209,3 +219,6 @@ def analyse(source: Any, html: str | Path | None = None, **options: Any) -> Anal
 
 def _trouble(job: Analysis) -> tuple[int, ...]:
     return job.fits is False, bool(job.failure), not job.passed, bool(job.leaks), bool(job.doubt), job.least_bytes
+
+
+Cost = Analysis  # OLD NAME

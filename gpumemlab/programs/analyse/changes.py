@@ -63,7 +63,7 @@ def _with_failures(blocks: DataFrame, source: Source) -> DataFrame:
 
 def _accumulated(blocks: DataFrame) -> DataFrame:
     """The second of two micro-batches: half of the activations, beside all the gradients of the first."""
-    forward = blocks[blocks.phase == FORWARD]
+    forward = blocks[(blocks.phase == FORWARD) & blocks.recorded]
     starts = forward.born.groupby(forward.cycle).min() - 0.5
     halved = blocks.kind.isin([ACTIVATIONS, TEMPORARIES]) & ~blocks.index.isin(_cast_weights(blocks, forward))
     blocks = blocks.assign(bytes=blocks.bytes.mask(halved, blocks.bytes // 2))
@@ -136,7 +136,7 @@ def _layers(blocks: list[Any], depth: int, most_bytes: float) -> Iterator[list[A
 
 def _as_trace(blocks: DataFrame, original: Trace) -> Trace:
     rows = list(zip(blocks.bytes, blocks.stream, blocks.pool, strict=True))
-    times = numpy.concatenate([blocks.born, blocks.died])
+    times = numpy.concatenate([blocks.born, blocks.died.clip(blocks.born)])
     order = times.argsort(kind="stable")
     trace = Trace(trims=times[order].searchsorted(original.trims).tolist(), placed=original.placed)
     trace.deleted_pools = {pool: times[order].searchsorted(event) for pool, event in original.deleted_pools.items()}

@@ -70,7 +70,7 @@ def compare(a: Any, b: Any) -> Answer:
         raise InputError("only one of the two is a snapshot or trace: compare two recordings, or two runs or profiles")
     if is_recording(a):
         return Difference(*(max(open_sources(given), key=lambda source: source.usage.peak_bytes) for given in (a, b)))
-    from ...report import comparison
+    from ...report.compare import comparison
 
     return comparison.compare(a, b)
 

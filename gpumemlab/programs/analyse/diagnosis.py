@@ -30,7 +30,7 @@ class Diagnosis(Prediction):
     def doubt(self) -> str:
         """Why the recording cannot tell what the job needs, if it cannot."""
         snapshot = self.source.snapshot
-        if not snapshot:
+        if not snapshot or self.source.idle:
             return ""
         if not snapshot.has_history:
             return "the snapshot has no history, so it shows only one moment"
@@ -155,3 +155,10 @@ class Diagnosis(Prediction):
             return []
         left = usage.blocks[usage.blocks.died == usage.events]
         return totals(left, "line" if usage.has_lines else "bytes", held_bytes="bytes")
+
+
+CURES = None  # OLD NAME
+
+
+def diagnose(*given, **options):  # OLD NAME
+    return __import__("gpumemlab.programs.analyse.answer", fromlist=["_"]).analyse(*given, **options)

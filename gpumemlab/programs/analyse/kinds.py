@@ -23,8 +23,11 @@ def backward_passes(blocks: DataFrame) -> DataFrame:
     return blocks.born[blocks.phase == BACKWARD].groupby(forward_so_far).agg(["first", "last"])
 
 
-def classify(blocks: DataFrame, stacks: list[Stack], steps: Array, end: int) -> Array:
-    """The kind of each block. What is freed from the event `end` on counts as never freed."""
+def classify(blocks: DataFrame, stacks: list[Stack], steps: Array, end: int, annotated: bool) -> Array:
+    """The kind of each block. What is freed from the event `end` on counts as never freed.
+
+    The ends of `annotated` steps are exact, and come before the gradients are freed.
+    """
     phase, born, died = blocks.phase, blocks.born, blocks.dropped
     recorded = blocks[blocks.recorded]
     passes = backward_passes(recorded)
@@ -36,7 +39,8 @@ def classify(blocks: DataFrame, stacks: list[Stack], steps: Array, end: int) -> 
     # A gradient has the size of a weight, and outlives the backward pass that made it.
     end_of_pass = numpy.append(passes["last"], 0)[passes["last"].searchsorted(born)]
     weight_sized = blocks.bytes.isin(blocks.bytes[(phase == BUILDING) | ((born < start) & (steps_lived >= len(steps)))])
-    gradient = (phase == BACKWARD) & (died > end_of_pass) & (weight_sized | (steps_lived == 1))
+    outlives = (steps_lived > 0) | never_freed if annotated else died > end_of_pass
+    gradient = (phase == BACKWARD) & outlives & (weight_sized | (steps_lived == 1))
 
     candidates = never_freed & ~phase.isin([BUILDING, OPTIMIZER]) & blocks.bytes.isin(WORKSPACE_BYTES)
     workspace = candidates & (candidates.groupby(blocks.bytes).transform("sum") <= 2)  # one for each thread

@@ -18,7 +18,9 @@ MOST_LINES = 6
 SMALLEST_CALL_SHARE = 0.001  # of the peak
 
 
-def plot_timeline(source: Source, title: str, origin: str, reserved: Array = None, failure: int | None = None) -> Picture:
+def plot_timeline(
+    source: Source, title: str, origin: str, reserved: Array = None, failure: int | None = None
+) -> Picture:
     """What is allocated, stacked by kind or else by line, under what is reserved."""
     from ...plots.style import Picture
     from ...plots.timeline import timeline

@@ -53,7 +53,9 @@ class Ranking:
             for name, changed in changed_traces(job.source, events).items()
         ]
         self.current_bytes = settings[0]["least_bytes"]
-        self.allocated_bytes = max([job.requested_peak_bytes, *(job.allocated_before(each.event) + each.size for each in trace.failures)])
+        self.allocated_bytes = max(
+            [job.requested_peak_bytes, *(job.allocated_before(each.event) + each.size for each in trace.failures)]
+        )
         self.settings, self.changes = best_first(settings), best_first(changes)
         snapshot = job.source.snapshot
         self.room_bytes = snapshot.room_bytes if snapshot and not job.has_budget else job.room_bytes

@@ -36,6 +36,7 @@ class Source:
     gpu: int | str = 0
     snapshot: Snapshot | None = None
     notes: list[str] = field(default_factory=list)
+    idle: bool = False  # nothing happened on this GPU, while a history was recorded on another
 
     @cached_property
     def stacks(self) -> list[Stack]:
@@ -103,7 +104,7 @@ class Source:
         blocks = self.usage.blocks
         if not (blocks.recorded & (blocks.phase == FORWARD)).any():
             return None
-        blocks = blocks.assign(kind=classify(blocks, self.stacks, self.steps, self.end))
+        blocks = blocks.assign(kind=classify(blocks, self.stacks, self.steps, self.end, bool(self.trace.steps)))
         return blocks.assign(origin=origins(blocks, self.stacks))
 
     @cached_property
@@ -148,9 +149,10 @@ def is_recording(given: Any) -> bool:
 
 
 def from_snapshot(content: Any, name: str = "the snapshot") -> list[Source]:
-    sources = []
-    for snapshot in parse_snapshots(content, name):
-        source = Source(snapshot.trace, name, snapshot.gpu, snapshot, list(snapshot.notes))
+    sources, snapshots = [], parse_snapshots(content, name)
+    for snapshot in snapshots:
+        idle = not snapshot.has_history and any(other.has_history for other in snapshots)
+        source = Source(snapshot.trace, name, snapshot.gpu, snapshot, list(snapshot.notes), idle)
         where = snapshot.trace.where
         if set(where) - {""} == {NO_FRAME}:
             where[:] = [""] * len(where)
@@ -201,3 +203,6 @@ def _as_row(number: int, item: Any) -> dict[str, Any]:
         row = {"size": item}
     only_a_size = "size" in row and not row.keys() & {"op", "action", "id"}
     return {"op": "alloc", "id": number} | row if only_a_size else row
+
+
+Watched = fullest = None  # OLD NAME

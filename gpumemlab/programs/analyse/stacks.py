@@ -39,7 +39,9 @@ class Stack:
 
     def origin(self) -> str:
         """The innermost of those lines, with the function or layer of PyTorch that it called."""
-        function = re.search(r"/nn/functional\.py:(\w+)|/(?:nn/modules|optim)/(?!module|container|sparse)(\w+)\.py", self.text)
+        function = re.search(
+            r"/nn/functional\.py:(\w+)|/(?:nn/modules|optim)/(?!module|container|sparse)(\w+)\.py", self.text
+        )
         operation = [f"({function[1] or function[2]})"] if function else []
         return " ".join(self.calls()[-1:] + operation)
 

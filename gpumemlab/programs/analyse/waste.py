@@ -50,5 +50,9 @@ class Waste:
         table = groups.agg(blocks=("born", "size"), total=("bytes", "sum"), wasted=("wasted", "sum"))
         cost = table.total + table.wasted
         table["saved"] = cost - table.total.map(rules.segment)
-        worthwhile = (table.blocks > 1) & (table.saved >= (SMALLEST_SAVING_SHARE * cost).clip(SMALLEST_SAVING_BYTES))
+        worthwhile = (
+            self._has_lines
+            & (table.blocks > 1)
+            & (table.saved >= (SMALLEST_SAVING_SHARE * cost).clip(SMALLEST_SAVING_BYTES))
+        )
         return table[worthwhile].sort_values("saved", ascending=False).to_dict("records")

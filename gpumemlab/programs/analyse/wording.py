@@ -64,12 +64,14 @@ def verdict(job: Diagnosis, name: str) -> list[str]:
     snapshot = job.source.snapshot
     part = " (in the recorded part: the history starts mid-run)" if snapshot and snapshot.starts_mid_run else ""
     peak = f"{size(job.requested_peak_bytes)} allocated, {size(job.peak_bytes)} reserved"
+    if not job.as_recorded:
+        peak += " in the replay"
     if job.doubt:
         sentences = [f"{name}: {outcome(job)}.", f"What was recorded reaches {peak}."]
     else:
         sentences = [f"{name}: {outcome(job)}{part}. Peak: {peak}.", _minimum(job)]
     if job.source.trace.account:
-        sentences.insert(0, job.measured.headline)
+        sentences[0] = f"{job.measured.headline} {sentences[0]}"
     if job.failure:
         request = job.failure[0]
         sentences.append(f"{request.where or f'Event {request.event + 1:,}'}: {job.finding.evidence}")
@@ -219,3 +221,6 @@ def basis(job: Diagnosis) -> str:
         return f"Replayed as it ran, the job's reserved peak is {error:+z.2%} from the recorded {size(recorded)}."
     checks = [job.profile.accuracy(name) for name in job.allocators if name in job.profile.allocators]
     return " ".join(dict.fromkeys(checks)) or "Predicted from assumed rules; not checked on hardware."
+
+
+at_line = None  # OLD NAME

@@ -1,0 +1,1 @@
+from .prediction import REFERENCE  # noqa: F401  OLD NAME

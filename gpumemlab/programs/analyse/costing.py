@@ -1,0 +1,1 @@
+from .answer import cost  # noqa: F401  OLD NAME
