@@ -10,6 +10,7 @@ from support import MINE, cli, write_notebook
 import gpumemlab
 from gpumemlab import InputError
 from gpumemlab.batch.notebooks import NOTEBOOKS, open_notebook
+from gpumemlab.batch.parameters import cell_with
 from gpumemlab.batch.sweep_file import Grid
 
 SETUP = 'device = "auto"\nout = "results"\n'
@@ -26,7 +27,7 @@ def test_it_runs_and_its_page_names_no_folder(tmp_path):
     (page,) = Path(done.json["folder"]).glob("my-idea-*/notebook.html")
     html = page.read_text(encoding="utf-8")
     assert "NVIDIA H100 80GB HBM3" in html and ">simulated<" in html
-    assert "before / after 3333" in html and str(tmp_path) not in html and "/gpumemlab-" not in html
+    assert "before / after 3333" in html and str(tmp_path) not in html and "/tmp/" not in html
 
 
 def test_its_figures_are_printed_and_its_page_has_no_dead_link(tmp_path):
@@ -60,10 +61,47 @@ def test_what_goes_wrong_in_it_is_its_status(tmp_path):
     done = cli("run", "exits.ipynb", "raises.ipynb", "skips.ipynb", "--device", "sim:h100", "--json", cwd=tmp_path)
     exits, raises, skips = done.json["experiments"].values()
     assert done.returncode == 1 and (exits["status"], raises["status"]) == ("failed", "failed")
-    assert "saved no result" in exits["reason"] and raises["reason"].endswith("'…/missing'")
-    (page,) = tmp_path.glob("results/*/raises-*/notebook.html")
-    assert "…/a.csv" in page.read_text(encoding="utf-8") and "/no/bob" not in page.read_text(encoding="utf-8")
+    assert "saved no result" in exits["reason"] and "bob/missing" in raises["reason"]
+    (folder,) = tmp_path.glob("results/*/raises-*")
+    assert gpumemlab.open_result(folder).record.public_reason == "FileNotFoundError in cell 2"
+    assert "/no/bob" not in (folder / "notebook.html").read_text(encoding="utf-8")
     assert (skips["status"], skips["reason"]) == ("skipped", "not here")
+
+
+def test_a_value_derived_in_the_parameters_cell_follows_the_given_one(tmp_path):
+    saves = "import gpumemlab\nwith gpumemlab.gpu(device) as gpu:\n    gpu.save(out, findings={'total': total})"
+    write_notebook(tmp_path / "derived.ipynb", SETUP + "size = 400\ntotal = size * 4", saves)
+    done = cli("run", "derived.ipynb", "-p", "size", "1 MiB", "--device", "sim:h100", "--json", cwd=tmp_path)
+    assert done.json["experiments"]["derived"]["findings"] == {"total": 4 << 20}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "note = 'é'; size = 1; total = size * 4  # é",
+        "size: int = (\n  1\n)\nif size > 2:\n    total = size * 4",
+        "size, other = 1, 4\r\ntotal = size * other",
+        "size = other = 4\ntotal = 0\ntotal += size * other",
+    ],
+)
+def test_however_the_cell_is_written(source):
+    names = {}
+    exec(cell_with(source, {"size": 5}), names)
+    assert names["total"] == 20
+
+
+def test_a_notebook_that_ignores_its_device_fails(tmp_path):
+    write_notebook(tmp_path / "mine.ipynb", MINE[0], MINE[1].replace("gpu(device)", "gpu('sim:h100')"))
+    done = cli("run", "mine.ipynb", "--device", "sim:h200", "--json", cwd=tmp_path)
+    found = done.json["experiments"]["mine"]
+    assert (done.returncode, found["status"], found["findings"]) == (1, "failed", {}) and "sim:h100" in found["reason"]
+
+
+def test_names_in_any_script_stay_apart(tmp_path):
+    paths = [str(write_notebook(tmp_path / f"{name}.ipynb", *MINE)) for name in ("碎片", "显存 实验")]
+    done = cli("run", *paths, "--device", "sim:h100", "--json", cwd=tmp_path)
+    assert list(done.json["experiments"]) == ["碎片", "显存-实验"]
+    assert {"碎片.costs", "显存-实验.costs"} < set(gpumemlab.load_results(tmp_path / "results"))
 
 
 def test_a_misspelt_parameter_is_refused_before_anything_runs(tmp_path):
@@ -96,7 +134,7 @@ def test_a_misspelt_parameter_is_refused_before_anything_runs(tmp_path):
 )
 def test_a_value_takes_the_type_of_its_default(tmp_path, default, typed, value):
     notebook = open_notebook(str(write_notebook(tmp_path / "mine.ipynb", f"{SETUP}%time\nx: object = {default}")))
-    parsed = notebook.parse({"x": typed})["x"]
+    parsed = notebook.parse([("x", typed)])["x"]
     assert parsed == value and type(parsed) is type(value)
 
 
@@ -104,7 +142,7 @@ def test_a_value_takes_the_type_of_its_default(tmp_path, default, typed, value):
 def test_a_doubtful_value_is_refused(tmp_path, default, typed):
     notebook = open_notebook(str(write_notebook(tmp_path / "mine.ipynb", f"{SETUP}x = {default}")))
     with pytest.raises(InputError, match=f"mine: x: .*{typed}"):
-        notebook.parse({"x": typed})
+        notebook.parse([("x", typed)])
 
 
 @pytest.mark.parametrize(("source", "message"), [("device = 'auto'", "has no out"), ("x = = 1", "line 1 of the")])
@@ -140,6 +178,25 @@ def test_changing_it_makes_a_new_run_and_saving_it_does_not(tmp_path):
     assert keys() == first and len(set(first)) == 2
     write_notebook(path, *MINE, "print()")
     assert not set(keys()) & set(first)
+
+
+@pytest.mark.parametrize(
+    ("name", "counts"),
+    [("lib/inner.py", True), ("lib/__init__.py", True), ("fill.cu", True), ("in.csv", True), ("unused.py", False)],
+)
+def test_a_file_that_it_uses_makes_a_new_run(tmp_path, name, counts):
+    def key():
+        (job,) = Grid({"devices": "sim:h100", "runs": [{"experiment": str(path)}]}).jobs([])
+        return job.key
+
+    path = write_notebook(tmp_path / "mine.ipynb", SETUP + "data = 'in.csv'", "import helper")
+    (tmp_path / "helper.py").write_text("from lib import inner\nKERNEL = open('fill.cu').read()")
+    (tmp_path / "lib").mkdir()
+    (tmp_path / name).write_text("# before")
+    os.utime(tmp_path / name, (0, 0))
+    before = key()
+    (tmp_path / name).write_text("# after")
+    assert (key() != before) == counts
 
 
 def test_run_and_save_make_the_same_name(tmp_path):

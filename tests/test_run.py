@@ -110,7 +110,7 @@ def test_nothing_is_left_running_and_finished_results_stay(tmp_path, how):
     wait_for(lambda: list(tmp_path.glob("results/*/multi-gpu-*")) and family(command.pid, "device.worker"))
     children = family(command.pid)
     if how == "kill the kernels":
-        for kernel in family(command.pid, "kernel_main"):
+        for kernel in family(command.pid, "ipykernel_launcher"):
             kernel.kill()
     else:
         command.send_signal(signal.SIGINT if how == "interrupt" else signal.SIGKILL)

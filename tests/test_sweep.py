@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -12,10 +13,14 @@ import psutil
 import pytest
 from support import MINE, all_gone, cli, family, stand_in, start, wait_for, write_notebook
 
+import gpumemlab
 from gpumemlab import InputError
 from gpumemlab.batch import sweep_file
-from gpumemlab.batch.notebooks import NOTEBOOKS, PACKAGE
+from gpumemlab.batch.jobs import Job
+from gpumemlab.batch.notebooks import NOTEBOOKS, PACKAGE, open_notebook
+from gpumemlab.batch.scheduling import Machine, run_jobs
 from gpumemlab.device.targets import Target
+from gpumemlab.experiments import NAMES
 from gpumemlab.results.results import read_all
 
 QUICK = "runs: [{experiment: multi-gpu, axes: {size: [10 MB, 20 MB]}}]\n"
@@ -68,15 +73,59 @@ def counts(answer):
     return [answer[name] for name in ("ok", "failed", "skipped", "reused")]
 
 
-def test_a_local_sweep_stays_on_loopback_and_resumes(tmp_path, launch):
+def test_a_local_sweep_opens_no_port_and_resumes(tmp_path, launch):
     (path := tmp_path / "sweep.yml").write_text("devices: [sim:h100, sim:gtx690-sli]\n" + QUICK)
     assert len(cli("sweep", path, "--dry-run", "--json", cwd=tmp_path).json["runs"]) == 4 and not records(tmp_path)
     sweep = launch("sweep", path, "--json")
-    wait_for(lambda: family(sweep.pid, "kernel_main"))
-    assert set(listeners(sweep)) == {"127.0.0.1"}
+    wait_for(lambda: family(sweep.pid, "ipykernel_launcher"))
+    assert not listeners(sweep)
     assert counts(json.loads(sweep.communicate()[0])) == [4, 0, 0, 0]
     path.write_text(path.read_text().replace("20 MB", "30 MB"))
     assert counts(cli("sweep", path, "--json", cwd=tmp_path).json) == [2, 0, 0, 2]
+
+
+def test_a_changed_module_makes_new_runs_and_so_does_rerun(tmp_path):
+    saves = "import gpumemlab, helper\nwith gpumemlab.gpu(device) as gpu:\n    gpu.save(out, findings={'n': helper.N})"
+    write_notebook(tmp_path / "mine.ipynb", MINE[0], saves)
+    (tmp_path / "sweep.yml").write_text("devices: sim:h100\nruns: [{experiment: mine.ipynb}]")
+    for value, options, reused in (1, {}, 0), (1, {}, 1), (22, {}, 0), (22, {"rerun": True}, 0):
+        (tmp_path / "helper.py").write_text(f"N = {value}")
+        assert gpumemlab.sweep(tmp_path / "sweep.yml", out=tmp_path / "results", **options).reused == reused
+    assert sorted(record.findings["n"] for record in records(tmp_path)) == [1, 22, 22]
+
+
+def test_each_repeat_has_its_own_seed_and_more_repeats_reuse_the_first(tmp_path):
+    saves = "import gpumemlab\nwith gpumemlab.gpu(device) as gpu:\n    gpu.save(out, findings={'drawn': seed})"
+    path = write_notebook(tmp_path / "mine.ipynb", MINE[0] + "\nseed = 7", saves)
+    for repeats, reused in (1, 0), (3, 1):
+        runs = [{"experiment": str(path), "repeats": repeats}]
+        assert gpumemlab.sweep({"devices": "sim:h100", "runs": runs}, out=tmp_path).reused == reused
+    assert {record.repeat: record.findings["drawn"] for record in records(tmp_path)} == {0: 7, 1: 8, 2: 9}
+    assert all(record.settings == {"size": 400, "seed": 7} for record in records(tmp_path))
+
+
+def test_a_notebook_without_a_seed_is_repeated_as_it_is():
+    grid = sweep_file.Grid({"devices": "sim:h100", "runs": [{"experiment": "multi-gpu", "repeats": "3"}]})
+    assert [(job.repeat, job.given) for job in grid.jobs([])] == [(0, {}), (1, {}), (2, {})]
+
+
+@pytest.mark.parametrize(("names", "most"), [(["a.ipynb", "b.ipynb"], 1), (["multi-gpu"] * 2, 1), (NAMES[:2], 2)])
+def test_only_different_built_in_experiments_start_side_by_side_on_a_gpu(tmp_path, names, most):
+    class Counting(Machine):
+        running, seen = set(), []
+
+        def execute(self, job, cancelled):
+            self.running.add(id(job))
+            time.sleep(0.3)
+            self.seen.append(len(self.running))
+            self.running.remove(id(job))
+            return job.without_result("", "ok")
+
+    for name in "ab":
+        write_notebook(tmp_path / f"{name}.ipynb", *MINE)
+    jobs = [Job(open_notebook(name, tmp_path), Target("GPU-1", "real", uuid="GPU-1"), {}) for name in names]
+    run_jobs(jobs, Counting(), lambda job, bundle: None)
+    assert max(Counting.seen) == most
 
 
 def test_a_users_notebook_travels_over_tls(tmp_path, launch):
@@ -130,7 +179,7 @@ def test_a_lost_run_is_not_silently_moved_to_another_worker(tmp_path, launch, sc
     wait_for(lambda: (tmp_path / "scheduler-0.log").read_text().count("Register worker") == 2)
     client = launch("sweep", "sweep.yml", "--scheduler", scheduler.address)
     wait_for(lambda: [worker for worker in workers if family(worker.pid, "device.worker")])[0].kill()
-    assert client.wait(60) == 1 and "was lost during this run" in records(tmp_path)[0].reason
+    assert client.wait(60) == 1 and [record.status for record in records(tmp_path)] == ["failed"]
 
 
 def test_a_worker_of_another_version_is_refused_by_name(tmp_path, launch, scheduler):
@@ -153,10 +202,10 @@ def test_an_unreachable_scheduler(tmp_path):
 
 @pytest.mark.parametrize("address", ["0.0.0.0:8786", "tcp://192.0.2.1:8786", "tcp://gpus.invalid", "tls://192.0.2.1"])
 def test_any_other_address_needs_tls(address):
-    from gpumemlab.batch.cluster import _endpoint
+    from gpumemlab.batch.cluster import endpoint
 
     with pytest.raises(InputError, match="tls-ca"):
-        _endpoint(address, (None, None, None))
+        endpoint(address, (None, None, None))
 
 
 def test_what_makes_a_new_run(monkeypatch):
@@ -174,6 +223,9 @@ def test_what_makes_a_new_run(monkeypatch):
     ("run", "message"),
     [
         ("{experiment: device-heap, axes: {block_size: [1 KiB, lots]}}", "cannot read the size 'lots'"),
+        ("{experiment: device-heap, repeats: 0}", "repeats"),
+        ("{experiment: device-heap, repeats: 1000000}", "over the limit"),
+        ("{experiment: device-heap, parameters: {threads: 1}, axes: {threads: [2]}}", "given twice"),
         ("{experiment: device-heap, axis: {}}", "did you mean 'axes'"),
         ("{experiment: device-heap, axes: {threads: []}}", "has no values"),
         (f"{{experiment: device-heap, axes: {{threads: &a {list(range(1, 400))}, block_size: *a}}}}", "over the limit"),

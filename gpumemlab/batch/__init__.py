@@ -1,1 +1,1 @@
-"""Headless runs: papermill, Dask and the HTML site."""
+"""Notebooks in, results out: papermill runs each one, on this machine or on a Dask cluster."""

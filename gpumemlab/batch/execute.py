@@ -1,118 +1,54 @@
-"""One notebook, through papermill, to a result."""
+"""One job through papermill, to a result."""
 
 from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import nbformat
+import papermill
+from nbclient.exceptions import CellTimeoutError
 
 from ..device.targets import SIMULATED
 from ..device.turns import TURN_SECONDS
 from ..results.results import Bundle, read_bundle, result_folders
 from .jobs import Job
-from .kernels import Kernel, Kernels
-from .publishing import LocalPlaces, notebook_html
+from .kernel import Kernel, fresh_kernel
 
+EXECUTED = "notebook.ipynb"
 GRACE_SECONDS = 30  # for a cell's plots, beyond its measurement
 CELL_SECONDS = 3600  # for a notebook with no `timeout` parameter
-NOT_SAVED = "the notebook saved no result: it must call gpu.save(out, findings=...)"
 WORST_FIRST = ["failed", "partial", "ok", "skipped"]
+KERNELSPEC = {"name": "python3", "display_name": "Python 3", "language": "python"}
+
+Problem = dict[str, Any]  # the fields of a record that say what went wrong; empty if nothing did
 
 
-@dataclass(frozen=True)
-class Problem:
-    reason: str
-    status: str = "failed"
-
-
-def execute(job: Job, kernels: Kernels, started: Callable[[Kernel], object] = lambda kernel: None) -> Bundle:
-    """Never raises for what goes wrong in the notebook: that is a failed result."""
-    kernel = kernels.take(job.notebook.folder)
-    try:
-        started(kernel)
+def execute(job: Job, cancelled: Callable[[], bool]) -> Bundle:
+    """Run the notebook in a fresh kernel. Whatever goes wrong in it gives a failed result, not an exception."""
+    with fresh_kernel(job.notebook.folder, cancelled) as kernel:
         problem = _run_notebook(job, kernel)
-        # The saved result is the judge: after a dead kernel, papermill marks every cell as completed.
-        saved = [read_bundle(folder) for folder in result_folders(kernel.folder / "out")]
-        executed = kernel.folder / "notebook.ipynb"
-        notebook = executed.read_bytes() if executed.exists() else None
-    finally:
-        kernels.give_back(kernel)
-    places = LocalPlaces(kernel.folder, job)
-    bundle = _outcome(job, saved, problem)
-    record = bundle.record.model_copy(update={"reason": places.cut_from_error(bundle.record.reason)})
-    files = dict(bundle.files)
-    if notebook:
-        files["notebook.ipynb"] = notebook
-        files["notebook.html"] = notebook_html(notebook, job.notebook, record, places)
-    return Bundle(record, files)
+        saved = [read_bundle(folder) for folder in result_folders(kernel.scratch / "out")]
+        executed = {path.name: path.read_bytes() for path in kernel.scratch.glob(EXECUTED)}
+    result = _result(job, saved, problem)
+    return Bundle(result.record, {**result.files, **executed})
 
 
-def _outcome(job: Job, saved: list[Bundle], problem: Problem | None) -> Bundle:
-    if not saved:
-        problem = problem or Problem(NOT_SAVED)
-        return job.without_result(problem.reason, problem.status)
-    bundle, *others = sorted(saved, key=lambda bundle: bundle.record.started)
-    for number, other in enumerate(others, start=2):
-        bundle = _joined(bundle, other, f"-{number}")
-    record, notebook = bundle.record, job.notebook
-    changes = {
-        "experiment": notebook.name,
-        "question": record.question or notebook.question,
-        "notebook": notebook.digest,
-        "parameters": job.parameters | record.parameters,
-        "key": job.key,
-    }
-    if problem and record.status != "failed":
-        changes |= {"status": "partial" if problem.status == "skipped" else "failed", "reason": problem.reason}
-    return Bundle(record.model_copy(update=changes), bundle.files)
-
-
-def _joined(first: Bundle, second: Bundle, suffix: str) -> Bundle:
-    """A notebook may save more than once. A name that is taken gets the suffix."""
-
-    def both(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-        renamed = {name + suffix if name in earlier else name: value for name, value in later.items()}
-        return {**earlier, **renamed}
-
-    files = dict(first.files)
-    for name, content in second.files.items():
-        free_name = Path(name).stem + suffix + Path(name).suffix if name in files else name
-        files[free_name] = content
-    a, b = first.record, second.record
-    worst = min(a, b, key=lambda record: WORST_FIRST.index(record.status))
-    changes = {
-        "status": worst.status,
-        "reason": worst.reason,
-        "simulated": a.simulated or b.simulated,
-        "parameters": {},  # those of one save do not hold for the other
-        "summary": a.summary + b.summary,
-        "findings": both(a.findings, b.findings),
-        "skipped": both(a.skipped, b.skipped),
-        "tables": both(a.tables, b.tables),
-        "plots": both(a.plots, b.plots),
-    }
-    return Bundle(a.model_copy(update=changes), files)
-
-
-def _run_notebook(job: Job, kernel: Kernel) -> Problem | None:
-    import nbformat
-    import papermill
-    from nbclient.exceptions import CellTimeoutError, DeadKernelError
-
+def _run_notebook(job: Job, kernel: Kernel) -> Problem:
     for name in "papermill", "traitlets":
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    out = kernel.folder / "out"
+    out = kernel.scratch / "out"
     out.mkdir()
-    cells = [nbformat.from_dict(cell | {"id": f"cell-{number}"}) for number, cell in enumerate(job.notebook.cells)]
-    kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    values = {"device": _device_name(job, kernel.scratch), "out": str(out)} | job.given
+    cells = job.notebook.cells_with(values)
     seconds = _cell_seconds(job)
     try:
         papermill.execute_notebook(
-            nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernelspec}),
-            kernel.folder / "notebook.ipynb",
-            {"device": _device(job, kernel.folder), "out": str(out)} | job.given,
+            nbformat.v4.new_notebook(cells=nbformat.from_dict(cells), metadata={"kernelspec": KERNELSPEC}),
+            kernel.scratch / EXECUTED,
+            values,
             request_save_on_cell_execute=False,
             autosave_cell_every=0,
             progress_bar=False,
@@ -121,17 +57,18 @@ def _run_notebook(job: Job, kernel: Kernel) -> Problem | None:
         )
     except papermill.PapermillExecutionError as error:
         if error.ename == "Skipped":
-            return Problem(error.evalue, "skipped")
-        return Problem(f"{error.ename}: {error.evalue}")
+            return {"reason": error.evalue, "status": "skipped"}
+        cell = job.notebook.code_cell_number(error.cell_index)
+        return {"reason": f"{error.ename}: {error.evalue}", "error": error.ename, "cell": cell}
     except CellTimeoutError:
-        return Problem(f"the notebook's kernel hung: a cell gave no answer in {seconds} s")
-    except (DeadKernelError, RuntimeError) as error:
-        return Problem(f"the notebook's kernel died or did not start ({error})")
-    return None
+        return {"reason": f"the notebook's kernel hung: a cell gave no answer in {seconds} s"}
+    except RuntimeError as error:
+        return {"reason": f"the notebook's kernel died or did not start ({error})"}
+    return {}
 
 
-def _device(job: Job, scratch: Path) -> str:
-    """The name under which the kernel finds the device. A profile's own file may be on another machine."""
+def _device_name(job: Job, scratch: Path) -> str:
+    """Name the device for the kernel. A profile is copied, because its own file may be on another machine."""
     target = job.target
     if not target.profile or target.spec in SIMULATED:
         return target.spec
@@ -144,5 +81,42 @@ def _device(job: Job, scratch: Path) -> str:
 def _cell_seconds(job: Job) -> int:
     timeout = job.parameters.get("timeout")
     seconds = timeout + GRACE_SECONDS if isinstance(timeout, int | float) else CELL_SECONDS
-    waiting = 0 if job.target.simulated else TURN_SECONDS
-    return int(seconds + waiting)
+    return int(seconds + (0 if job.target.simulated else TURN_SECONDS))
+
+
+def _result(job: Job, saved: list[Bundle], problem: Problem) -> Bundle:
+    """Make one result of all that the notebook saved. To papermill, one that saved nothing is a success too."""
+    if not saved:
+        return job.without_result(**problem or {"reason": "the notebook saved no result: it must call gpu.save(out)"})
+    blank = job.without_result("").record
+    bundle, *others = sorted(saved, key=lambda each: (each.record.device != blank.device, each.record.started))
+    if bundle.record.device != blank.device:
+        reason = f"the notebook measured {bundle.record.device}, not {blank.device}: pass `device` to gpumemlab.gpu()"
+        return job.without_result(reason)
+
+    for number, other in enumerate(others, start=2):
+        bundle = _joined(bundle, other, f"-{number}")
+    record = bundle.record
+    changes = blank.model_dump(include={"experiment", "notebook", "key", "repeat"})
+    changes |= {"question": record.question or blank.question, "parameters": blank.parameters | record.parameters}
+    if problem and record.status != "failed":
+        changes |= problem | {"status": "partial" if "status" in problem else "failed"}
+    return Bundle(record.model_copy(update=changes), bundle.files)
+
+
+def _joined(first: Bundle, second: Bundle, suffix: str) -> Bundle:
+    """Join two saves of one notebook. A name that is already taken gets the suffix."""
+
+    def both(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+        return {**earlier, **{name + suffix if name in earlier else name: value for name, value in later.items()}}
+
+    files = dict(first.files)
+    for name, content in second.files.items():
+        files[name.replace(".", f"{suffix}.") if name in files else name] = content
+    a, b = first.record, second.record
+    worst = min(a, b, key=lambda record: WORST_FIRST.index(record.status))
+    changes = worst.model_dump(include={"status", "reason", "error"})
+    changes |= {name: both(getattr(a, name), getattr(b, name)) for name in ("findings", "skipped", "tables", "plots")}
+    # The parameters of one save do not hold for the other.
+    changes |= {"simulated": a.simulated or b.simulated, "summary": a.summary + b.summary, "parameters": {}}
+    return Bundle(a.model_copy(update=changes), files)

@@ -1,4 +1,7 @@
-"""A user's parameters cell, read without running it."""
+"""A notebook's parameters cell, read without running it.
+
+`papermill.inspect_notebook` would not do: it leaves out any line with a second `=`, such as `settings = "a=b"`.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from ..model.errors import InputError
 from ..model.schema import as_list
 from ..model.sizes import POINT_OR_THOUSANDS, parse_count, parse_size
 
-TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 NESTED = re.compile(r"\{|\[.*[\[({]", re.DOTALL)  # a mapping, or a list of more than plain values
 
 
@@ -23,30 +27,43 @@ class Computed(str):
 
 
 def cell_defaults(source: str) -> dict[str, Any]:
-    """The names that the cell assigns, with their values."""
-    python = re.sub(r"^[%!].*", "", source, flags=re.MULTILINE)  # IPython's own lines
-    defaults: dict[str, Any] = {}
-    for statement in ast.parse(python).body:
-        if isinstance(statement, ast.Assign):
-            for target in statement.targets:
-                defaults |= _assigned(target, statement.value)
-        elif isinstance(statement, ast.AnnAssign) and statement.value:
-            defaults |= _assigned(statement.target, statement.value)
-    return defaults
+    """Find the names that the cell assigns, with their values."""
+    return {name: value for statement in _statements(source) for name, value in _assigned(statement).items()}
 
 
-def _assigned(target: ast.expr, value: ast.expr) -> dict[str, Any]:
-    if isinstance(target, ast.Name):
-        return {target.id: _default(value)}
-    assigned: dict[str, Any] = {}
-    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        for name, item in zip(target.elts, value.elts, strict=False):
-            assigned |= _assigned(name, item)
-    return assigned
+def cell_with(source: str, values: Mapping[str, Any]) -> str:
+    """Set each value that the cell itself uses right after its default, so that `total = size * 4` follows `size`."""
+    statements = _statements(source)
+    names = [node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)]
+    used = values.keys() & {name.id for name in names if isinstance(name.ctx, ast.Load)}
+    lines = source.encode().splitlines(keepends=True)  # ast counts columns in bytes
+    for statement in reversed(statements):
+        for name in used & _assigned(statement).keys():
+            row, end = statement.end_lineno - 1, statement.end_col_offset
+            lines[row] = lines[row][:end] + f"; {name} = {values[name]!r}".encode() + lines[row][end:]
+    return b"".join(lines).decode()
+
+
+def _statements(source: str) -> list[Any]:
+    return ast.parse(re.sub(r"^[%!].*", "", source, flags=re.MULTILINE)).body  # without IPython's own lines
+
+
+def _assigned(statement: ast.stmt) -> dict[str, Any]:
+    match statement:
+        case ast.Assign(targets, value):
+            pairs = [(target, value) for target in targets]
+        case ast.AnnAssign(target, _, ast.expr() as value):
+            pairs = [(target, value)]
+        case _:
+            return {}
+    for left, right in pairs:
+        if isinstance(left, ast.Tuple) and isinstance(right, ast.Tuple):
+            pairs += zip(left.elts, right.elts, strict=False)
+    return {left.id: _default(right) for left, right in pairs if isinstance(left, ast.Name)}
 
 
 def _default(node: ast.expr) -> Any:
-    """In the form that a stored result gives back: a tuple becomes a list."""
+    """Give a value in the form that a stored result gives it back: a tuple becomes a list."""
     try:
         return json.loads(json.dumps(ast.literal_eval(node), allow_nan=False))
     except (ValueError, TypeError):
@@ -54,62 +71,58 @@ def _default(node: ast.expr) -> Any:
 
 
 def like(default: Any, value: Any) -> Any:
-    """A value as it was typed on the command line or in a sweep file, with the type of its default."""
-    wants_text = isinstance(default, str) and not isinstance(default, Computed)
-    if isinstance(value, str) and not wants_text:
-        value = _from_text(default, value.strip())
+    """Give a value, as it was typed on the command line or in a sweep file, the type of its default."""
     if hasattr(value, "tolist"):  # one of NumPy's
         value = value.tolist()
+    if isinstance(value, str) and type(default) is not str:
+        value = _from_text(default, value.strip())
+    if value is None:
+        return None
     if isinstance(value, Mapping):
         defaults = default if isinstance(default, dict) else {}
         return {key: like(defaults.get(key), item) for key, item in value.items()}
-    if value is None:
-        return None
     if isinstance(default, list) or isinstance(value, list | tuple):
-        return [like(_example_item(default), item) for item in as_list(value)]
+        has_one_type = isinstance(default, list) and len(set(map(type, default))) == 1
+        return [like(default[0] if has_one_type else None, item) for item in as_list(value)]
     if not isinstance(value, str | int | float):
         raise InputError(f"a notebook takes numbers, text, lists and mappings, not {type(value).__name__}")
     return value
 
 
-def _example_item(default: Any) -> Any:
-    """None, unless the default is a list of items of one type."""
-    if isinstance(default, list) and len({type(item) for item in default}) == 1:
-        return default[0]
-    return None
-
-
 def _from_text(default: Any, text: str) -> Any:
-    if text == "None":
-        return None
-    if NESTED.match(text):
+    if text == "None" or NESTED.match(text):
         return _literal(text)
-    if isinstance(default, list):
-        return as_list(text)
     if isinstance(default, bool):
         return _truth(text)
     if isinstance(default, int | float):
         return _number(text, prefer_fraction=isinstance(default, float))
-    return _guess(text)
+    if isinstance(default, list) or re.fullmatch(r"\[.*\]", text):
+        return as_list(text)
+    # The default shows no type, so the text is whatever it looks like.
+    if text.lower() in ("true", "false"):
+        return _truth(text)
+    for prefer_fraction in False, True:
+        with suppress(InputError):
+            return _number(text, prefer_fraction)
+    return text
 
 
 def _literal(text: str) -> Any:
-    with suppress(ValueError, SyntaxError, TypeError):
-        return ast.literal_eval(text)
-    try:
-        return json.loads(text)
-    except ValueError:
-        raise InputError(f"cannot read {text!r}: write nested lists and mappings as in Python") from None
+    for read in ast.literal_eval, json.loads:
+        with suppress(ValueError, SyntaxError, TypeError):
+            return read(text)
+    raise InputError(f"cannot read {text!r}: write nested lists and mappings as in Python")
 
 
 def _truth(text: str) -> bool:
-    if text.lower() not in TRUTHS:
-        raise InputError(f"{text!r} is neither true nor false")
-    return TRUTHS[text.lower()]
+    try:
+        return TypeAdapter(bool).validate_python(text)
+    except ValueError:
+        raise InputError(f"{text!r} is neither true nor false") from None
 
 
 def _number(text: str, prefer_fraction: bool) -> int | float:
-    """A count, a size or a fraction. People also write `rate = 1` for what may be 0.5."""
+    """Read a count, a fraction or a size. People also write `rate = 1` for what may be 0.5."""
     if not prefer_fraction:
         try:
             return parse_count(text)
@@ -120,15 +133,3 @@ def _number(text: str, prefer_fraction: bool) -> int | float:
         if math.isfinite(float(text)):
             return float(text)
     return parse_size(text)
-
-
-def _guess(text: str) -> Any:
-    """For a default that shows no type: a list in brackets, true or false, a number or size, or else the text."""
-    if text.startswith("[") and text.endswith("]"):
-        return as_list(text)
-    if text.lower() in ("true", "false"):
-        return _truth(text)
-    for prefer_fraction in False, True:
-        with suppress(InputError):
-            return _number(text, prefer_fraction)
-    return text

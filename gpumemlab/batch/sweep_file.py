@@ -13,9 +13,9 @@ from pydantic import Field, model_validator
 
 from ..device.targets import Target, pick_gpu, resolve
 from ..model.errors import InputError
-from ..model.schema import Listed, Schema
-from ..model.yaml_files import read_yaml
-from ..results.keys import short_digest
+from ..model.reading import read_yaml
+from ..model.schema import Count, Listed, Schema
+from ..results.files import short_digest
 from .jobs import Job
 from .notebooks import Notebook, code_version, default_device, open_notebook
 
@@ -27,23 +27,26 @@ class Entry(Schema):
     experiment: str
     parameters: dict[str, Any] = {}
     axes: dict[str, Annotated[list[Any], Listed]] = {}
+    repeats: Count = Field(default=1, ge=1)
 
     @model_validator(mode="after")
     def _usable_axes(self) -> Self:
         for name, values in self.axes.items():
             if not values:
                 raise InputError(f"the axis {name} has no values")
-            if name in self.parameters:
-                raise InputError(f"the axis {name} is among the parameters too")
         return self
 
     def count(self) -> int:
-        return math.prod(len(values) for values in self.axes.values())
+        return self.repeats * math.prod(map(len, self.axes.values()))
 
-    def points(self) -> Iterator[dict[str, Any]]:
-        """The parameters of each run."""
-        for point in itertools.product(*self.axes.values()):
-            yield self.parameters | dict(zip(self.axes, point, strict=True))
+    def runs(self, notebook: Notebook) -> Iterator[tuple[dict[str, Any], int]]:
+        """Give the parameters of each run, and its repeat. A repeat adds its number to the seed."""
+        for repeat, *point in itertools.product(range(self.repeats), *self.axes.values()):
+            given = notebook.parse([*self.parameters.items(), *zip(self.axes, point, strict=True)])
+            if self.repeats > 1 and "seed" in notebook.defaults:
+                seed = (notebook.defaults | given)["seed"]
+                given["seed"] = repeat + (seed if isinstance(seed, int) else 0)
+            yield given, repeat
 
 
 class SweepFile(Schema):
@@ -52,42 +55,44 @@ class SweepFile(Schema):
 
 
 class Grid:
-    """Every run's parameters are checked here, before any worker is asked for its GPUs."""
+    """The runs of a sweep. Their parameters are all checked before any worker is asked for its GPUs."""
 
     def __init__(self, source: str | Path | Mapping[str, Any]) -> None:
         if isinstance(source, Mapping):
-            self._home, file = Path(), SweepFile.parse(source)
+            home, file = Path(), SweepFile.parse(source)
         else:
             path = Path(source).expanduser()
-            self._home, file = path.parent, SweepFile.parse(read_yaml(path), str(source))
-        names = dict.fromkeys(entry.experiment for entry in file.runs)
-        notebooks = {name: open_notebook(name, self._home) for name in names}
+            home, file = path.parent, SweepFile.parse(read_yaml(path), str(source))
+        notebooks = {name: open_notebook(name, home) for name in dict.fromkeys(run.experiment for run in file.runs)}
         devices = file.devices or [default_device(notebooks.values())]
         _check_count(len(devices) * sum(entry.count() for entry in file.runs))
-        self._runs: list[tuple[Notebook, dict[str, Any]]] = []
-        for entry in file.runs:
-            notebook = notebooks[entry.experiment]
-            self._runs += [(notebook, notebook.parse(values)) for values in entry.points()]
-        self._devices = [self._simulated(name) if name.lower().startswith("sim:") else name for name in devices]
+        self._runs = [
+            (notebooks[entry.experiment], given, repeat)
+            for entry in file.runs
+            for given, repeat in entry.runs(notebooks[entry.experiment])
+        ]
+        self._devices = [_simulated(name, home) if name.lower().startswith("sim:") else name for name in devices]
         self.needs_gpus = any(isinstance(device, str) for device in self._devices)
 
-    def _simulated(self, name: str) -> Target:
-        beside = self._home / name[len("sim:") :]
-        return resolve(f"sim:{beside}" if os.path.isfile(beside) else name)
-
     def jobs(self, gpus: list[Target]) -> list[Job]:
-        """Devices take turns in the order, and a run that is listed twice is done once."""
+        """Make a job of each run on each device. A run that is listed twice is done once."""
         targets = [target for device in self._devices for target in _targets(device, gpus)]
         _check_count(len(targets) * len(self._runs))
-        identities = [_identity(target) for target in targets]
+        identities = [short_digest(target.profile or (target.uuid, target.driver), KEY_LENGTH) for target in targets]
         jobs = {}
-        for notebook, given in self._runs:
+        for notebook, given, repeat in self._runs:
             settings = notebook.defaults | given
             settings.pop("timeout", None)  # a longer one changes no finding, so it only retries what failed
+            inputs = code_version(), notebook.name, notebook.digest, settings, _file_stamps(notebook, settings), repeat
             for target, identity in zip(targets, identities, strict=True):
-                key = short_digest((code_version(), notebook.name, notebook.digest, settings, identity), KEY_LENGTH)
-                jobs[key] = Job(notebook, target, given, key)
+                key = short_digest((inputs, identity), KEY_LENGTH)
+                jobs[key] = Job(notebook, target, given, key, repeat)
         return list(jobs.values())
+
+
+def _simulated(name: str, home: Path) -> Target:
+    beside = home / name[len("sim:") :]
+    return resolve(f"sim:{beside}" if os.path.isfile(beside) else name)
 
 
 def _targets(device: Target | str, gpus: list[Target]) -> list[Target]:
@@ -100,8 +105,10 @@ def _targets(device: Target | str, gpus: list[Target]) -> list[Target]:
     return gpus
 
 
-def _identity(target: Target) -> str:
-    return short_digest(target.profile.to_json() if target.profile else (target.uuid, target.driver), KEY_LENGTH)
+def _file_stamps(notebook: Notebook, settings: Mapping[str, Any]) -> list[float]:
+    """Note when each file that a parameter names was changed, so that a new input makes a new run."""
+    paths = [os.path.join(notebook.folder or "", os.path.expanduser(str(value))) for value in settings.values()]
+    return [os.path.getmtime(path) for path in paths if os.path.isfile(path)]
 
 
 def _check_count(runs: int) -> None:

@@ -35,6 +35,10 @@ SITE_MARK = b'<meta name="generator" content="gpumemlab'
 DROPPED = ".dropped"  # a site's runs/ID.dropped keeps that run out
 MAX_FILE_BYTES = 256 * MiB
 RENAMED_AFTER_FORMAT_1 = {"launch-cost": {"allocatable_bytes": "allocatable_after_options_bytes"}}
+REWORDED_AFTER_FORMAT_1 = (
+    "is allocatable before the first array",
+    "is left after the stack, heap and FFT options that the run measured",
+)
 PROCESS_IDS = re.compile(r" \(process id [\d, ]+\)")  # format 1 named the other programs on a GPU
 Word = Annotated[str, Field(pattern=r"^\w[\w-]{0,63}$")]  # safe as a file name
 
@@ -169,6 +173,7 @@ def _migrated(record: Record) -> Record:
     if record.format_version == 1:
         renamed = RENAMED_AFTER_FORMAT_1.get(record.experiment, {})
         changes["findings"] = {renamed.get(name, name): value for name, value in record.findings.items()}
+        changes["summary"] = [line.replace(*REWORDED_AFTER_FORMAT_1) for line in record.summary]
         changes["reason"] = PROCESS_IDS.sub("", record.reason)
         changes["skipped"] = {step: PROCESS_IDS.sub("", reason) for step, reason in record.skipped.items()}
     exception = re.match(r"(\w+): ", record.reason)

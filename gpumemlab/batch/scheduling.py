@@ -1,0 +1,92 @@
+"""Many jobs, with a queue for each GPU. Both `run` and `sweep` come through here."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager
+
+from rich import progress
+from rich.console import Console
+
+from ..device.targets import Target, require_cupy, visible_gpus
+from ..results.results import Bundle, Record
+from .execute import execute
+from .jobs import Job
+
+MOST_KERNELS = 8
+
+
+class Machine:
+    """This machine, as the place where jobs run. `remote.Cluster` puts Dask's workers in its stead."""
+
+    kernels = min(max(2, os.cpu_count() or 2), MOST_KERNELS)  # how many can work side by side
+
+    def gpus(self) -> list[Target]:
+        return visible_gpus()
+
+    def execute(self, job: Job, cancelled: Callable[[], bool]) -> Bundle:
+        require_cupy(job.target)
+        return execute(job, cancelled)
+
+
+def run_jobs(jobs: list[Job], machine: Machine, store: Callable[[Job, Bundle], object]) -> bool:
+    """Run the jobs and `store` each result as it arrives. Returns whether the user interrupted them."""
+    stopping, storing = threading.Event(), threading.Lock()
+
+    def work(job: Job) -> None:
+        if stopping.is_set():
+            return
+        bundle = machine.execute(job, stopping.is_set)
+        if bundle.record.has_findings or not stopping.is_set():
+            with storing:
+                store(job, bundle)
+                count(bundle.record)
+
+    queues = defaultdict(list)
+    for job in jobs:
+        queues[None if job.target.simulated else job.target.spec].append(job)
+    with _progress_bar(len(jobs)) as count, ExitStack() as pools:
+        try:
+            futures = []
+            for queue in queues.values():
+                pool = pools.enter_context(ThreadPoolExecutor(machine.kernels if _may_overlap(queue) else 1))
+                futures += [pool.submit(work, job) for job in queue]
+            for future in as_completed(futures):
+                future.result()
+        except KeyboardInterrupt:
+            return True
+        finally:  # after a full disk too, the rest is stopped rather than lost one by one
+            stopping.set()
+    return False
+
+
+def _may_overlap(queue: list[Job]) -> bool:
+    """Tell whether the notebooks may start side by side, and leave it to the GPU's lock to give them turns.
+
+    A user's notebook may make a context without the lock, and in a long queue the wait for the lock would time out.
+    """
+    built_in = {job.notebook.name for job in queue if not job.notebook.digest}
+    return queue[0].target.simulated or len(built_in) == len(queue)
+
+
+@contextmanager
+def _progress_bar(total: int) -> Iterator[Callable[[Record], None]]:
+    """Give the function that counts a finished run, on standard error. A log file gets a line for each, not a bar."""
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    live = console.is_terminal or console.is_jupyter
+    counts = Counter[str]()
+    with progress.Progress(console=console, transient=True, disable=not live, speed_estimate_period=3600) as bar:
+        task = bar.add_task("starting", total=total)
+
+        def count(record: Record) -> None:
+            counts[record.status] += 1
+            bar.update(task, advance=1, description=", ".join(f"{number} {name}" for name, number in counts.items()))
+            if not live or record.status == "failed":
+                outcome = f"{record.status}: {record.reason}" if record.reason else record.status
+                console.print(f"[{counts.total()}/{total}] {record.experiment} on {record.device}: {outcome}")
+
+        yield count
