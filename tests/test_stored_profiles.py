@@ -2,7 +2,7 @@ import pytest
 from support import DATA, H100
 
 import gpumemlab
-from gpumemlab.device.targets import Target
+from gpumemlab.device.devices import DeviceInfo
 from gpumemlab.model.sizes import GiB
 from gpumemlab.results.profiles import keep_profile, profile_path, stored_profile
 
@@ -24,7 +24,9 @@ def test_a_profile_of_the_first_release_serves_without_measuring(allocator):
     path = profile_path(uuid, driver)
     path.parent.mkdir()
     path.write_bytes(released)
-    served = gpumemlab.profile(Target(uuid, "a GPU that is not there", uuid=uuid, driver=driver), allocator, heap=True)
+    served = gpumemlab.profile(
+        DeviceInfo(uuid, "a GPU that is not there", uuid=uuid, driver=driver), allocator, heap=True
+    )
     assert served.rules(allocator).granule_bytes == 512 and path.read_bytes() == released
 
 

@@ -19,7 +19,7 @@ from gpumemlab.batch import sweep_file
 from gpumemlab.batch.jobs import Job
 from gpumemlab.batch.notebooks import NOTEBOOKS, PACKAGE, open_notebook
 from gpumemlab.batch.scheduling import Machine, run_jobs
-from gpumemlab.device.targets import Target
+from gpumemlab.device.devices import DeviceInfo
 from gpumemlab.experiments import NAMES
 from gpumemlab.results.results import read_all
 
@@ -123,7 +123,7 @@ def test_only_different_built_in_experiments_start_side_by_side_on_a_gpu(tmp_pat
 
     for name in "ab":
         write_notebook(tmp_path / f"{name}.ipynb", *MINE)
-    jobs = [Job(open_notebook(name, tmp_path), Target("GPU-1", "real", uuid="GPU-1"), {}) for name in names]
+    jobs = [Job(open_notebook(name, tmp_path), DeviceInfo("GPU-1", "real", uuid="GPU-1"), {}) for name in names]
     run_jobs(jobs, Counting(), lambda job, bundle: None)
     assert max(Counting.seen) == most
 
@@ -211,7 +211,7 @@ def test_any_other_address_needs_tls(address):
 def test_what_makes_a_new_run(monkeypatch):
     def keys(driver="1", **parameters):
         grid = sweep_file.Grid({"devices": "all", "runs": [{"experiment": "multi-gpu", "parameters": parameters}]})
-        return [job.key for job in grid.jobs([Target("GPU-1", "real", uuid="GPU-1", driver=driver)])]
+        return [job.key for job in grid.jobs([DeviceInfo("GPU-1", "real", uuid="GPU-1", driver=driver)])]
 
     first = keys()
     assert first == keys(size="64 MB") and first != keys(size="65 MB") and first != keys(driver="2")

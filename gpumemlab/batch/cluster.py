@@ -15,7 +15,7 @@ from typing import Any
 import dask
 from distributed import Client, Scheduler, Security, Worker
 
-from ..device.targets import require_cupy, visible_gpus
+from ..device.devices import require_cupy, visible_gpus
 from ..model.errors import InputError, RunError
 
 CONNECT_SECONDS = 10

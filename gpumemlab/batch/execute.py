@@ -11,8 +11,8 @@ import nbformat
 import papermill
 from nbclient.exceptions import CellTimeoutError
 
-from ..device.targets import SIMULATED
-from ..device.turns import TURN_SECONDS
+from ..device.devices import SIMULATED
+from ..device.lock import WAIT_SECONDS
 from ..results.results import Bundle, read_bundle, result_folders
 from .jobs import Job
 from .kernel import Kernel, fresh_kernel
@@ -69,19 +69,19 @@ def _run_notebook(job: Job, kernel: Kernel) -> Problem:
 
 def _device_name(job: Job, scratch: Path) -> str:
     """Name the device for the kernel. A profile is copied, because its own file may be on another machine."""
-    target = job.target
-    if not target.profile or target.spec in SIMULATED:
-        return target.spec
-    copy = scratch / "profile" / Path(target.spec.removeprefix("sim:").replace("\\", "/")).name
+    device = job.device
+    if not device.profile or device.spec in SIMULATED:
+        return device.spec
+    copy = scratch / "profile" / Path(device.spec.removeprefix("sim:").replace("\\", "/")).name
     copy.parent.mkdir()
-    copy.write_text(target.profile.to_json(), encoding="utf-8")
+    copy.write_text(device.profile.to_json(), encoding="utf-8")
     return f"sim:{copy}"
 
 
 def _cell_seconds(job: Job) -> int:
     timeout = job.parameters.get("timeout")
     seconds = timeout + GRACE_SECONDS if isinstance(timeout, int | float) else CELL_SECONDS
-    return int(seconds + (0 if job.target.simulated else TURN_SECONDS))
+    return int(seconds + (0 if job.device.simulated else WAIT_SECONDS))
 
 
 def _result(job: Job, saved: list[Bundle], problem: Problem) -> Bundle:

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from ..device.devices import DeviceInfo, require_cupy, resolve
 from ..device.saving import new_record
-from ..device.targets import Target, require_cupy, resolve
 from ..model.errors import InputError
 from ..results.results import Bundle
 from .notebooks import Notebook, default_device, open_notebook, unknown_parameter
@@ -16,7 +16,7 @@ from .notebooks import Notebook, default_device, open_notebook, unknown_paramete
 @dataclass(frozen=True)
 class Job:
     notebook: Notebook
-    target: Target
+    device: DeviceInfo
     given: dict[str, Any]  # the parameters that replace the notebook's own
     key: str = ""  # what a sweep knows it by
     repeat: int = 0
@@ -29,7 +29,7 @@ class Job:
         """Record that the job gave nothing. A reason without an `error` is published, so it names no machine."""
         record = new_record(
             self.notebook.name,
-            self.target,
+            self.device,
             {},
             question=self.notebook.question,
             notebook=self.notebook.digest,
@@ -43,7 +43,7 @@ class Job:
         return Bundle(record, {})
 
 
-def jobs_on_one_device(names: Iterable[str], device: object, pairs: list[tuple[str, Any]]) -> list[Job]:
+def jobs_on_one_device(names: Iterable[str], device_name: object, pairs: list[tuple[str, Any]]) -> list[Job]:
     """Make a job of each notebook. A parameter goes to each notebook that has it."""
     notebooks: dict[str, Notebook] = {}
     for notebook in map(open_notebook, names):
@@ -53,9 +53,9 @@ def jobs_on_one_device(names: Iterable[str], device: object, pairs: list[tuple[s
     for key, _ in pairs:
         if not any(notebook.parameter(key) for notebook in chosen):
             raise unknown_parameter(key, {name: None for notebook in chosen for name in notebook.defaults})
-    target = resolve(default_device(chosen) if device is None else device)
-    require_cupy(target)
+    device = resolve(default_device(chosen) if device_name is None else device_name)
+    require_cupy(device)
     return [
-        Job(notebook, target, notebook.parse((key, value) for key, value in pairs if notebook.parameter(key)))
+        Job(notebook, device, notebook.parse((key, value) for key, value in pairs if notebook.parameter(key)))
         for notebook in chosen
     ]

@@ -16,7 +16,7 @@ import psutil
 from jupyter_client.kernelspec import KernelSpec, KernelSpecManager
 from jupyter_client.manager import KernelManager
 
-from ..device.process import child_environment
+from ..device.workers import child_environment
 
 MAX_SOCKET_PATH = 90
 POLL_SECONDS = 0.1

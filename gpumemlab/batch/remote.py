@@ -13,7 +13,7 @@ from typing import Any
 
 from distributed import Client, Status, get_worker
 
-from ..device.targets import Target
+from ..device.devices import DeviceInfo
 from ..model.errors import InputError, RunError
 from ..results.results import Bundle
 from .execute import execute
@@ -42,7 +42,7 @@ class Cluster(Machine):
         self._loss = ""  # why the last worker was given up
         self.kernels = sum(client.nthreads().values())
 
-    def gpus(self) -> list[Target]:
+    def gpus(self) -> list[DeviceInfo]:
         return list({gpu.spec: gpu for gpus in self._gpus.values() for gpu in gpus}.values())
 
     def execute(self, job: Job, cancelled: Callable[[], bool]) -> Bundle:
@@ -83,8 +83,8 @@ class Cluster(Machine):
             future.release()
 
 
-def _can_run(job: Job, gpus: list[Target]) -> bool:
-    return job.target.simulated or any(gpu.spec == job.target.spec for gpu in gpus)
+def _can_run(job: Job, gpus: list[DeviceInfo]) -> bool:
+    return job.device.simulated or any(gpu.spec == job.device.spec for gpu in gpus)
 
 
 def _execute_here(job: Job, key: str) -> Bundle:
@@ -94,7 +94,7 @@ def _execute_here(job: Job, key: str) -> Bundle:
     return execute(job, lambda: task.state != "executing" or worker.status in (Status.closing, Status.closed))
 
 
-def _gpus_by_worker(client: Client, needs_gpus: bool) -> dict[str, list[Target]]:
+def _gpus_by_worker(client: Client, needs_gpus: bool) -> dict[str, list[DeviceInfo]]:
     ours = code_version()
 
     # A nested function travels by value, so a worker with another gpumemlab, or with none, can still answer.
@@ -103,7 +103,7 @@ def _gpus_by_worker(client: Client, needs_gpus: bool) -> dict[str, list[Target]]
 
         if code_version() != ours:
             raise ImportError(f"it has gpumemlab {code_version()}")
-        from gpumemlab.device.targets import visible_gpus
+        from gpumemlab.device.devices import visible_gpus
 
         return visible_gpus() if needs_gpus else []
 

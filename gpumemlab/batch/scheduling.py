@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from rich import progress
 from rich.console import Console
 
-from ..device.targets import Target, require_cupy, visible_gpus
+from ..device.devices import DeviceInfo, require_cupy, visible_gpus
 from ..results.results import Bundle, Record
 from .execute import execute
 from .jobs import Job
@@ -25,11 +25,11 @@ class Machine:
 
     kernels = min(max(2, os.cpu_count() or 2), MOST_KERNELS)  # how many can work side by side
 
-    def gpus(self) -> list[Target]:
+    def gpus(self) -> list[DeviceInfo]:
         return visible_gpus()
 
     def execute(self, job: Job, cancelled: Callable[[], bool]) -> Bundle:
-        require_cupy(job.target)
+        require_cupy(job.device)
         return execute(job, cancelled)
 
 
@@ -48,7 +48,7 @@ def run_jobs(jobs: list[Job], machine: Machine, store: Callable[[Job, Bundle], o
 
     queues = defaultdict(list)
     for job in jobs:
-        queues[None if job.target.simulated else job.target.spec].append(job)
+        queues[None if job.device.simulated else job.device.spec].append(job)
     with _progress_bar(len(jobs)) as count, ExitStack() as pools:
         try:
             futures = []
@@ -70,7 +70,7 @@ def _may_overlap(queue: list[Job]) -> bool:
     A user's notebook may make a context without the lock, and in a long queue the wait for the lock would time out.
     """
     built_in = {job.notebook.name for job in queue if not job.notebook.digest}
-    return queue[0].target.simulated or len(built_in) == len(queue)
+    return queue[0].device.simulated or len(built_in) == len(queue)
 
 
 @contextmanager

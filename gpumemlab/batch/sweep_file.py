@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from ..device.targets import Target, pick_gpu, resolve
+from ..device.devices import DeviceInfo, pick_gpu, resolve
 from ..model.errors import InputError
 from ..model.reading import read_yaml
 from ..model.schema import Count, Listed, Schema
@@ -74,29 +74,29 @@ class Grid:
         self._devices = [_simulated(name, home) if name.lower().startswith("sim:") else name for name in devices]
         self.needs_gpus = any(isinstance(device, str) for device in self._devices)
 
-    def jobs(self, gpus: list[Target]) -> list[Job]:
+    def jobs(self, gpus: list[DeviceInfo]) -> list[Job]:
         """Make a job of each run on each device. A run that is listed twice is done once."""
-        targets = [target for device in self._devices for target in _targets(device, gpus)]
-        _check_count(len(targets) * len(self._runs))
-        identities = [short_digest(target.profile or (target.uuid, target.driver), KEY_LENGTH) for target in targets]
+        devices = [device for named in self._devices for device in _meant(named, gpus)]
+        _check_count(len(devices) * len(self._runs))
+        identities = [short_digest(device.profile or (device.uuid, device.driver), KEY_LENGTH) for device in devices]
         jobs = {}
         for notebook, given, repeat in self._runs:
             settings = notebook.defaults | given
             settings.pop("timeout", None)  # a longer one changes no finding, so it only retries what failed
             inputs = code_version(), notebook.name, notebook.digest, settings, _file_stamps(notebook, settings), repeat
-            for target, identity in zip(targets, identities, strict=True):
+            for device, identity in zip(devices, identities, strict=True):
                 key = short_digest((inputs, identity), KEY_LENGTH)
-                jobs[key] = Job(notebook, target, given, key, repeat)
+                jobs[key] = Job(notebook, device, given, key, repeat)
         return list(jobs.values())
 
 
-def _simulated(name: str, home: Path) -> Target:
+def _simulated(name: str, home: Path) -> DeviceInfo:
     beside = home / name[len("sim:") :]
     return resolve(f"sim:{beside}" if os.path.isfile(beside) else name)
 
 
-def _targets(device: Target | str, gpus: list[Target]) -> list[Target]:
-    if isinstance(device, Target):
+def _meant(device: DeviceInfo | str, gpus: list[DeviceInfo]) -> list[DeviceInfo]:
+    if isinstance(device, DeviceInfo):
         return [device]
     if device.lower() != "all":
         return [pick_gpu(device, gpus)]

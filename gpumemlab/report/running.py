@@ -13,7 +13,7 @@ from ..batch.execute import EXECUTED
 from ..batch.jobs import Job, jobs_on_one_device
 from ..batch.scheduling import Machine, run_jobs
 from ..batch.sweep_file import Grid
-from ..device.targets import Target
+from ..device.devices import DeviceInfo
 from ..experiments import NAMES
 from ..model.profile import Profile
 from ..plots.answer import Answer, Row, Table
@@ -28,7 +28,7 @@ COUNTED = ("ok", "partial", "failed", "skipped", "reused")
 
 @dataclass(repr=False)
 class Run(Answer):
-    target: Target
+    device: DeviceInfo
     records: list[Record]
     folder: Path
     site: Site
@@ -40,7 +40,7 @@ class Run(Answer):
         return any(record.status == "failed" for record in self.records)
 
     def verdict(self) -> list[str]:
-        lines = [self.target.note, ""] if self.target.note else []
+        lines = [self.device.note, ""] if self.device.note else []
         for record in self.records:
             title, *sentences = record.lines()
             if record.has_findings and not record.summary:  # a user's notebook may have only figures
@@ -61,8 +61,8 @@ class Run(Answer):
             "standalone": self.site.standalone,
             "profile": self.profile,
             "folder": self.folder,
-            "simulated": self.target.simulated,
-            "device": self.target.spec,
+            "simulated": self.device.simulated,
+            "device": self.device.spec,
             "experiments": {record.experiment: record.model_dump(include=shown) for record in self.records},
         }
 
@@ -79,7 +79,7 @@ def run(names: Iterable[str], device: object, pairs: list[tuple[str, Any]], out:
     interrupted = run_jobs(jobs, Machine(), store)
     records = [finished.get(job.notebook.name) or _save(job, job.without_result("interrupted"), folder) for job in jobs]
     site = build_site([folder], folder / "report", single=True)
-    return Run(jobs[0].target, records, folder, site, _write_profile(records, folder), interrupted)
+    return Run(jobs[0].device, records, folder, site, _write_profile(records, folder), interrupted)
 
 
 def _save(job: Job, bundle: Bundle, folder: Path) -> Record:
@@ -183,7 +183,7 @@ def _finished_keys(folder: Path) -> set[str]:
 def _row(job: Job, status: str) -> Row:
     return {
         "experiment": job.notebook.name,
-        "device": job.target.spec,
+        "device": job.device.spec,
         "parameters": ", ".join(f"{name}={value}" for name, value in job.given.items()),
         "repeat": job.repeat,
         "status": status,

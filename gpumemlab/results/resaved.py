@@ -2,79 +2,56 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..model.errors import InputError
-from ..model.reading import decode
+from ..model.reading import decode, find_header
 from ..model.schema import plain_name
+from ..model.sizes import without_thousands
 
-SEPARATORS = ",;\t|"
+if TYPE_CHECKING:
+    from pandas import Series
+
 # Every table is written with the column `origin`, which tells its header from a title above it.
-_HEADER = re.compile(r"(?im)^(?:.*[,;\t|])?[ \"]*origin[ \"]*(?:[,;\t|].*)?$")
-_OUR_HEADER = re.compile(rb"\w.*,origin\n")
-_SPREADSHEET_CELLS = re.compile(rb'"-?\d'), re.compile(rb"E\+\d")  # "1,024" and 1.49557E+11
-_ROUNDED = re.compile(r"-?\d(?:[.,]\d+)?E\+\d+")
-_GROUPED = re.compile(r"-?(?:0|[1-9]\d{0,2}(?:[,.'’\s]\d{3})*)")
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+(?:[eE][+-]?\d+)?")
+OUR_HEADER = re.compile(rb"\w.*,origin\n")
+SPREADSHEET_CELL = re.compile(rb'"-?\d|E\+\d')  # "1,024" and 1.49557E+11
+ROUNDED = r"-?\d(?:[.,]\d+)?E\+\d+"
 
 
 def as_written(content: bytes, rows: int, path: Path) -> bytes:
-    """The table with commas, points and a line for each of its `rows`. Raises InputError where figures were lost."""
-    if _untouched(content, rows):
-        return content
-    text = decode(content).replace("\r\n", "\n").replace("\r", "\n")
-    header_line = _HEADER.search(text)
-    if header_line:
-        text = text[header_line.start() :]
-    separator = max(SEPARATORS, key=text.partition("\n")[0].count)
-    columns = {}
-    for name, cells in _columns(text, separator, rows, path).items():
-        rounded = next(filter(_ROUNDED.fullmatch, cells), None)
-        if rounded:
-            raise InputError(f"{path} lost digits in a spreadsheet: {name} has {rounded}. Restore it, or run it again")
-        columns[name] = _plain_numbers(name, cells, separator)
-    table = io.StringIO()
-    csv.writer(table, lineterminator="\n").writerows([list(columns), *zip(*columns.values(), strict=True)])
-    return table.getvalue().encode()
+    """Give a table back its commas, its decimal points and a line for each row. Lost figures are an InputError."""
+    has_every_line = content.endswith(b"\n") and content.count(b"\n") == rows + 1
+    if has_every_line and OUR_HEADER.match(content) and not SPREADSHEET_CELL.search(content):
+        return content  # parsing every table would take most of the time that a large site needs
+    import pandas
 
-
-def _untouched(content: bytes, rows: int) -> bool:
-    """Parsing every table would take most of the time that a large site needs."""
-    whole = content.endswith(b"\n") and content.count(b"\n") == rows + 1
-    return whole and bool(_OUR_HEADER.match(content)) and not any(cell.search(content) for cell in _SPREADSHEET_CELLS)
-
-
-def _columns(text: str, separator: str, rows: int, path: Path) -> dict[str, list[str]]:
-    """Without empty rows, and without columns that have no name."""
+    text = decode(content)
+    line, separator, _ = find_header(text, lambda names: "origin" in names) or (1, ",", [])
     try:
-        lines = [[cell.strip() for cell in line] for line in csv.reader(io.StringIO(text), delimiter=separator)]
-    except csv.Error as error:
+        table = pandas.read_csv(io.StringIO(text), sep=separator, skiprows=line - 1, dtype=str, na_filter=False)
+    except ValueError as error:
         raise InputError(f"{path} is not a table: {error}") from None
-    header, *body = [line for line in lines if any(line)] or [[]]
-    if "Origin" in header or "ORIGIN" in header:
-        header = [plain_name(name) for name in header]
-    places = {name: place for place, name in enumerate(header) if name}
-    body = [line for line in body if len(line) > max(places.values(), default=0)]
-    if len(body) != rows:
-        raise InputError(f"{path} has {len(body):,} whole rows, not {rows:,}")
-    return {name: [line[place] for line in body] for name, place in places.items()}
+    table = table.filter(regex="^(?!Unnamed: )")
+    if "origin" not in table:
+        table = table.rename(columns=plain_name)
+    table = table[table.iloc[:, -1:].ne("").any(axis="columns")]  # without empty rows, or one that is cut off
+    if len(table) != rows:
+        raise InputError(f"{path} has {len(table):,} whole rows, not {rows:,}")
+    table = table.apply(_plain_numbers, args=(separator, path))
+    return table.to_csv(index=False, lineterminator="\n").encode()
 
 
-def _plain_numbers(name: str, cells: list[str], separator: str) -> list[str]:
-    if _has_thousands_marks(name, cells, separator):
-        return [re.sub(r"[^\d-]", "", cell) for cell in cells]
-    if separator == ",":
+def _plain_numbers(cells: Series, separator: str, path: Path) -> Series:
+    if cells.str.fullmatch(ROUNDED).any():
+        raise InputError(f"{path} lost digits of {cells.name} in a spreadsheet: restore it, or run it again")
+    if separator == "," and cells.str.contains(".", regex=False).any():
         return cells
-    return [cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells]
-
-
-def _has_thousands_marks(name: str, cells: list[str], separator: str) -> bool:
-    """1.024 alone could be a fraction. It is not one in a column of bytes, or beside 1.048.576."""
-    if not all(_GROUPED.fullmatch(cell) for cell in cells if cell):
-        return False
-    if separator == "," and any("." in cell for cell in cells):
-        return False
-    return name.endswith("_bytes") or any(len(cell) >= len("1,000,000") for cell in cells)
+    # 1.024 alone could be a fraction. It is not one in a column of bytes, or beside 1.048.576.
+    whole = cells.map(without_thousands)
+    is_counted = cells.name.endswith("_bytes") or whole.str.len().max() >= len("1000000")
+    if is_counted and (whole.ne(cells) | cells.str.fullmatch(r"-?\d{0,3}")).all():
+        return whole
+    return cells if separator == "," else cells.str.replace(r"^(-?\d+),(\d+([eE][+-]?\d+)?)$", r"\1.\2", regex=True)
