@@ -28,7 +28,7 @@ COUNTED = ("ok", "partial", "failed", "skipped", "reused")
 
 @dataclass(repr=False)
 class Run(Answer):
-    device: DeviceInfo
+    target: DeviceInfo
     records: list[Record]
     folder: Path
     site: Site
@@ -40,7 +40,7 @@ class Run(Answer):
         return any(record.status == "failed" for record in self.records)
 
     def verdict(self) -> list[str]:
-        lines = [self.device.note, ""] if self.device.note else []
+        lines = [self.target.note, ""] if self.target.note else []
         for record in self.records:
             title, *sentences = record.lines()
             if record.has_findings and not record.summary:  # a user's notebook may have only figures
@@ -61,8 +61,8 @@ class Run(Answer):
             "standalone": self.site.standalone,
             "profile": self.profile,
             "folder": self.folder,
-            "simulated": self.device.simulated,
-            "device": self.device.spec,
+            "simulated": self.target.simulated,
+            "device": self.target.spec,
             "experiments": {record.experiment: record.model_dump(include=shown) for record in self.records},
         }
 
