@@ -22,7 +22,8 @@ from .model.errors import RunError as RunError
 from .model.errors import Skipped as Skipped
 from .model.sizes import parse_count as parse_count
 from .model.sizes import parse_size as parse_size
-from .programs.analyse.costing import cost as cost
+from .programs.analyse.answer import cost as cost
+from .programs.analyse.compare import compare as compare
 from .programs.analyse.readers.traces import read_trace as read_trace
 from .programs.explain import explain as explain
 from .programs.fit.fit import fit as fit
@@ -31,7 +32,6 @@ from .programs.live.release import release as release
 from .programs.magic import load_ipython_extension as load_ipython_extension
 from .programs.record.recording import record as record
 from .programs.record.tracing import trace as trace
-from .report.compare.comparison import compare as compare
 from .report.curves.curve import curves as curves
 from .results.loading import load_results as load_results
 from .widgets.views import explore as explore

@@ -112,11 +112,11 @@ def cost(
     gpu: Gpu = None,
     device: Device = None,
     timeline: Annotated[Path | None, Option(metavar="OUT.csv", help="write a row for each event")] = None,
-    plot: Annotated[Path | None, Option(metavar="OUT.png", help="draw the timeline")] = None,
+    plot: Annotated[Path | None, Option(metavar="OUT.png", help="draw the timeline; also .svg, .pdf or .html")] = None,
     as_json: Json = False,
 ) -> int:
-    """The least memory in which a trace runs. Exits 1 if it does not fit."""
-    from .results.files import require_output, write_file
+    """The minimum memory in which a recorded job runs. Exits 1 if it does not fit."""
+    from .results.files import require_output
 
     for path in timeline, plot:
         if path:
@@ -127,9 +127,9 @@ def cost(
     if timeline:
         priced.save_timeline(timeline)
     if plot:
-        write_file(plot, priced.plot().png())
+        priced.save_plot(plot)
     _print(priced, as_json)
-    return FINE if priced.fits else FAILED
+    return FINE if priced.passed else FAILED
 
 
 @app.command()
@@ -144,14 +144,17 @@ def explain(
     device: Device = None,
     html: Annotated[Path | None, Option(metavar="PAGE", help="also write a recording's answer as one page")] = None,
     as_json: Json = False,
-) -> None:
-    """Name the cause of an out-of-memory error, and its fix."""
+) -> int:
+    """Name the cause of an out-of-memory error and its fix, or say what a recorded job's memory is made of."""
     from_stdin = not files or files == [Path("-")]
     if from_stdin and sys.stdin.isatty():
         print("Paste the error, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", file=sys.stderr)
     source = _one_or_many(files) if files and not from_stdin else sys.stdin.buffer
     options = _given(settings=settings, gpu_memory=gpu_memory, capacity=capacity, gpu=gpu, device=device, html=html)
-    _print(gpumemlab.explain(source, **options), as_json)
+    answer = gpumemlab.explain(source, **options)
+    _print(answer, as_json)
+    cannot_tell = bool(gpu_memory or capacity) and answer.to_dict()["fits"] is None
+    return FAILED if cannot_tell else FINE
 
 
 @app.command()
@@ -270,7 +273,7 @@ def report(
 def compare(
     a: Annotated[str, Argument(metavar="A")], b: Annotated[str, Argument(metavar="B")], as_json: Json = False
 ) -> int:
-    """What differs between two runs, profiles or fleets. Exits 1 on drift."""
+    """What differs between two runs, profiles or fleets (exits 1 on drift), or what grew between two recordings."""
     found = gpumemlab.compare(a, b)
     _print(found, as_json)
     return FINE if found.passed else FAILED

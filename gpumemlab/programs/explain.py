@@ -15,7 +15,7 @@ from ..model.errors import InputError
 from ..model.reading import CHUNK_BYTES, read_text
 from ..model.sizes import MiB, format_size
 from ..plots.answer import Answer
-from .analyse.diagnosis import diagnose as analyse
+from .analyse.answer import analyse
 from .analyse.readers.traces import is_trace
 from .errors.answer import explain_text
 
