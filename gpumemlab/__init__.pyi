@@ -1,4 +1,3 @@
-from .batch.sweep import sweep as sweep
 from .device.allocators import Allocator as Allocator
 from .device.handle import GPU as GPU
 from .device.handle import Block as Block
@@ -33,6 +32,7 @@ from .programs.magic import load_ipython_extension as load_ipython_extension
 from .programs.record.recording import record as record
 from .programs.record.tracing import trace as trace
 from .report.curves.curve import curves as curves
+from .report.running import sweep as sweep
 from .results.loading import load_results as load_results
 from .widgets.views import explore as explore
 from .widgets.views import page_map as page_map

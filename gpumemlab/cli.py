@@ -62,7 +62,10 @@ def _no_command(context: typer.Context, version: Annotated[bool, Option("--versi
 def run(
     experiments: Annotated[
         list[str] | None,
-        Argument(metavar="EXPERIMENT", help=f"a notebook's path, or by default all of: {', '.join(NAMES)}"),
+        Argument(
+            metavar="EXPERIMENT",
+            help=f"allocator-comparison, a notebook's path, or by default all of: {', '.join(NAMES)}",
+        ),
     ] = None,
     parameters: Annotated[
         list[tuple[str, str]] | None, Option("-p", "--parameter", metavar="NAME VALUE", help="set a parameter")
@@ -72,9 +75,9 @@ def run(
     as_json: Json = False,
 ) -> int:
     """Run experiments as notebooks, and write the report."""
-    from .batch import runner
+    from .report import running
 
-    done = runner.run(experiments or NAMES, device, parameters or [], out)
+    done = running.run(experiments or NAMES, device, parameters or [], out)
     if done.target.note and as_json:
         print(done.target.note, file=sys.stderr)
     _print(done, as_json)
@@ -216,7 +219,7 @@ def sweep(
     tls_key: TlsKey = None,
     as_json: Json = False,
 ) -> int:
-    """Run a grid of experiments on Dask. It resumes."""
+    """Run a grid of experiments, here or on Dask. It resumes."""
     done = gpumemlab.sweep(
         file, out=out, scheduler=scheduler, tls=(tls_ca, tls_cert, tls_key), dry_run=dry_run, **_given(rerun=rerun)
     )
@@ -242,12 +245,12 @@ def scheduler(
 @app.command()
 def worker(
     address: Annotated[str, Argument(metavar="ADDRESS", help="the scheduler's")],
-    port: Annotated[int, Option(metavar="N", help="the first worker's own port, for a tunnel or firewall")] = 0,
+    port: Annotated[int, Option(metavar="N", help="the worker's own port, for a tunnel or firewall")] = 0,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
     tls_key: TlsKey = None,
 ) -> None:
-    """Start one Dask worker per GPU of this machine."""
+    """Join a Dask scheduler with this machine's GPUs."""
     from .batch.cluster import serve_workers
 
     serve_workers(address, (tls_ca, tls_cert, tls_key), port)
