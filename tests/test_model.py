@@ -9,11 +9,13 @@ from support import DATA, H100
 
 from gpumemlab.device.targets import resolve
 from gpumemlab.model.errors import InputError, OutOfMemory
+from gpumemlab.model.layout import layout_of
 from gpumemlab.model.packing import pack
 from gpumemlab.model.pool import UNLIMITED, DeviceMemory, build_pool
 from gpumemlab.model.profile import Profile
 from gpumemlab.model.pytorch import Settings, with_pytorch
 from gpumemlab.model.replay import minimum_memory, replay, runs_in
+from gpumemlab.model.search import largest
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
 from gpumemlab.programs.analyse.readers.traces import read_traces
@@ -64,14 +66,14 @@ VARIANTS = [*((name, "") for name in ALL), *(("torch", text) for text in TUNED)]
 def test_packing_is_the_pool_without_its_addresses(allocator, settings, runs, room, split):
     allocators = with_pytorch(ALL, Settings.parse(settings))
     regions = [room * 5 * MiB, room * 2 * MiB] if split else [room * 7 * MiB]
-    card = DeviceMemory(regions)
-    pool, costs, fits = build_pool(allocators, allocator, card), [], True
+    memory = DeviceMemory(regions)
+    pool, costs, fits = build_pool(allocators, allocator, memory), [], True
     try:
         for size, count in runs:
-            before = card.used
+            before = memory.used
             for _ in range(count):
                 pool.allocate(size)
-            costs.append(card.used - before)
+            costs.append(memory.used - before)
     except OutOfMemory:
         fits = False
     packed = pack(allocators, allocator, regions, runs)
@@ -92,7 +94,7 @@ def test_a_profile_cannot_have_more_free_than_it_has():
 
 
 def test_a_stated_finding_replaces_an_older_one_and_silence_does_not():
-    bare = {"name": "card", "origin": "measured", "total_bytes": GiB, "free_bytes": GiB}
+    bare = {"name": "memory", "origin": "measured", "total_bytes": GiB, "free_bytes": GiB}
     old = Profile.parse(bare | {"mirrored": True, "region_bytes": [GiB // 2, GiB // 2]})
     cleared = Profile.parse(bare | {"mirrored": False, "region_bytes": []})
     merged = Profile.merged([Profile.parse(json.loads(cleared.to_json())), old])
@@ -107,24 +109,24 @@ def test_gaps_that_a_pool_starts_with_cost_nothing():
 
 @pytest.mark.parametrize(("allocator", "settings"), VARIANTS)
 def test_under_pressure_no_blocks_overlap_and_all_memory_comes_back(allocator, settings):
-    card = DeviceMemory([300 * MiB])
-    pool = build_pool(with_pytorch(ALL, Settings.parse(settings)), allocator, card)
-    trace, live, refusals = random_trace(3, 3000, 90 * MiB, 320 * MiB, smallest=200_000), {}, 0
+    memory = DeviceMemory([300 * MiB])
+    pool = build_pool(with_pytorch(ALL, Settings.parse(settings)), allocator, memory)
+    trace, live, failures = random_trace(3, 3000, 90 * MiB, 320 * MiB, smallest=200_000), {}, 0
     for allocates, block in trace.events():
         if allocates:
             try:
                 live[block] = pool.allocate(trace.sizes[block], stream=block % 2)
             except OutOfMemory:
-                refusals += 1
+                failures += 1
         elif block in live:
             pool.free(live.pop(block))
         extents = sorted((address, address + trace.sizes[number]) for number, address in live.items())
         assert all(end <= start for (_, end), (start, _) in pairwise(extents))
-        assert sum(end - start for start, end in extents) <= pool.reserved_bytes <= card.used <= 300 * MiB
+        assert sum(end - start for start, end in extents) <= pool.reserved_bytes <= memory.used <= 300 * MiB
     for address in live.values():
         pool.free(address)
     pool.trim()
-    assert refusals and (card.used, pool.reserved_bytes, card.free) == (0, 0, [300 * MiB])
+    assert failures and (memory.used, pool.reserved_bytes, memory.free) == (0, 0, [300 * MiB])
 
 
 def one_after_another(*sizes, **columns):
@@ -137,7 +139,7 @@ def one_after_another(*sizes, **columns):
 
 
 @pytest.mark.parametrize("allocator", ["torch", "torch-expandable", "cupy-pool"])
-def test_a_cache_is_still_trimmed_after_the_first_refusal(allocator):
+def test_a_cache_is_still_trimmed_after_the_first_failure(allocator):
     trace = one_after_another(*(size * GiB for size in range(70, 91)))
     played = replay(trace, ALL, allocator, H100.regions())
     assert played.failure.size == 79 * GiB
@@ -157,7 +159,7 @@ def test_emptying_the_cache_lowers_the_peak():
     assert replay(trace, ALL, "torch").peak_bytes == 2 * GiB
 
 
-def test_a_full_card_waits_for_a_block_that_another_stream_still_uses():
+def test_a_full_gpu_waits_for_a_block_that_another_stream_still_uses():
     trace = Trace()
     trace.allocate("input", GiB)
     trace.free_requested[0] = len(trace)
@@ -166,7 +168,7 @@ def test_a_full_card_waits_for_a_block_that_another_stream_still_uses():
     assert (replay(trace, ALL, "torch").peak_bytes, minimum_memory(trace, ALL, "torch")) == (2 * GiB, GiB)
 
 
-def test_a_refused_request_counts():
+def test_a_failed_request_counts():
     trace = Trace()
     trace.allocate("kept", GiB)
     trace.fail(2 * GiB, "job.py:3")
@@ -175,7 +177,7 @@ def test_a_refused_request_counts():
     assert replay(trace, ALL, "malloc", [2 * GiB]).failure.where == "job.py:3"
 
 
-def test_allocators_share_one_card_and_pinned_memory_is_not_on_it():
+def test_allocators_share_one_gpu_and_pinned_memory_is_not_on_it():
     trace = Trace()
     for name in "", "malloc", "async", "virtual", "pinned":
         trace.allocate(name, 400, allocator=name)
@@ -222,6 +224,9 @@ def test_newer_releases_reuse_the_oldest_of_equal_segments(by_age, reused):
     [
         ("", ""),
         ("backend:native,expandable_segments:False,roundup_power2_divisions:1", ""),
+        ("backend:hipMallocAsync", "backend:cudaMallocAsync"),
+        ("expandable_segments_reserve_by_class:[a:0.5,b:4G]", "expandable_segments_reserve_by_class:[a:0.5,b:4G]"),
+        ("a_setting_of_2030:7,expandable_segments:True", "expandable_segments:True,a_setting_of_2030:7"),
         (" Expandable_Segments : true, ", "expandable_segments:True"),
         ('export PYTORCH_CUDA_ALLOC_CONF="max_split_size_mb:128"', "max_split_size_mb:128"),
         (
@@ -244,6 +249,7 @@ def test_divisions_by_octave_survive_being_printed():
     ("text", "message"),
     [
         ("expandable_segment:True", "did you mean 'expandable_segments'"),
+        ("max_split_size:128", "did you mean 'max_split_size_mb'"),
         ("expandable_segments=True", "write it like"),
         ("expandable_segments:yes", "True or False"),
         ("max_split_size_mb:8", "at least 20"),
@@ -251,6 +257,36 @@ def test_divisions_by_octave_survive_being_printed():
         ("roundup_power2_divisions:3", "powers of two"),
     ],
 )
-def test_a_setting_that_pytorch_would_refuse_is_refused(text, message):
+def test_a_setting_that_pytorch_would_reject_is_an_error(text, message):
     with pytest.raises(InputError, match=message):
         Settings.parse(text)
+
+
+@given(answer=st.integers(0, 3000), guess=st.integers(0, 5000), limit=st.integers(0, 4000), step=st.integers(1, 9))
+def test_the_search_finds_the_largest_multiple_and_tries_none_twice(answer, guess, limit, step):
+    tried = []
+    found = largest(lambda n: tried.append(n) or n <= answer, guess, limit, step)
+    assert found == min(answer, limit) // step * step
+    assert len(set(tried)) == len(tried) <= 26 and all(0 < n <= limit and n % step == 0 for n in tried)
+
+
+def test_a_right_guess_costs_two_tries_and_a_rough_search_few():
+    tried = []
+    assert largest(lambda n: tried.append(n) or n <= 10**9, guess=10**9) == 10**9 and len(tried) == 2
+    tried.clear()
+    assert 990 <= largest(lambda n: tried.append(n) or n <= 1000, guess=950, precision=0.01) <= 1000
+    assert len(tried) <= 7
+
+
+@pytest.mark.parametrize("allocator", ALL)
+def test_stranded_bytes_are_what_a_trim_does_not_give_back(allocator):
+    trace = random_trace(5, 1500, 40 * MiB, GiB)
+    played = replay(trace, ALL, allocator)
+    moment = layout_of(trace, played).after(len(trace) - 1)
+    assert moment.requested_bytes == sum(trace.sizes[block] for block in trace.unfreed.values())
+    assert moment.requested_bytes + moment.stranded_bytes + moment.cached_bytes == played.used[-1]
+    assert moment.stranded_by_block().sum() == moment.stranded_bytes and moment.stranded_by_block().min() >= 0
+
+    trace.trims.append(len(trace))
+    trace.allocate("nothing", 0)
+    assert replay(trace, ALL, allocator).used[-1] == moment.requested_bytes + moment.stranded_bytes

@@ -15,7 +15,7 @@ from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.programs.analyse.costing import cost
 from gpumemlab.programs.analyse.ranking import rank_settings
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
-from gpumemlab.programs.analyse.readers.snapshots import parse_snapshot, read_snapshot
+from gpumemlab.programs.analyse.readers.snapshots import ACCOUNT_KEY, parse_snapshot, parse_snapshots, read_snapshot
 from gpumemlab.programs.fit.batch_size import batch_size
 
 JOBS = DATA / "jobs"
@@ -249,3 +249,40 @@ def test_the_command_fails_when_no_batch_fits():
         "fit", "--from", 4, path("gpt-4-default"), "--from", 8, path("gpt-8-default"), "--capacity", "100MiB", "--json"
     )
     assert (done.returncode, done.json["n"]) == (1, 0)
+
+
+def test_every_gpu_is_read_with_its_own_account():
+    data = load_pickle(path("gpt-2-default"))
+    data["segments"].append(segment(100 * GiB, 70 * GiB, device=2))
+    data["device_traces"] += [[], [], []]
+    data[ACCOUNT_KEY] = {2: [["context", 500 * MiB, ""]], 5: [["graphs", GiB, "a.cu:3"]]}
+    first, second, third = parse_snapshots(data)
+    assert [(each.gpu, each.has_history) for each in (first, second, third)] == [(0, True), (2, False), (5, False)]
+    assert (first.trace.account, second.trace.account) == ([], [("context", 500 * MiB, "")])
+    assert second.recorded.peak_bytes == 70 * GiB
+
+
+def test_equal_stacks_are_one():
+    history = [entry("alloc", n * GiB, MiB, frames=stack(n % 2)) for n in range(4)]
+    (snapshot,) = parse_snapshots({"segments": [], "device_traces": [history]})
+    assert (snapshot.stacks, snapshot.stack_of) == ([stack(0), stack(1)], [0, 1, 0, 1])
+
+
+def test_a_private_pool_is_known_by_its_entries_and_goes_back_once_it_is_deleted():
+    def used_once(address, size, pool):
+        return [entry(action, address, size, pool_id=pool) for action in ("segment_alloc", "alloc", "free_completed")]
+
+    history = used_once(GiB, GiB, (0, 0)) + used_once(4 * GiB, GiB, (0, 1))
+    history += [entry("segment_free", 4 * GiB, GiB, pool_id=(0, 1)), entry("segment_free", GiB, GiB, pool_id=(0, 0))]
+    history += used_once(8 * GiB, 3 * GiB // 2, (0, 0))
+    (snapshot,) = parse_snapshots({"segments": [], "device_traces": [history]})
+    assert snapshot.replayed().used == snapshot.recorded.used
+    assert snapshot.recorded.peak_bytes == minimum_memory(snapshot.trace, {}, "torch", snapshot.settings) == 2 * GiB
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_cut_snapshot_is_named(tmp_path, pack):
+    content = pack(gzip.decompress(path("gpt-2-default").read_bytes()))
+    (tmp_path / "cut.pickle").write_bytes(content[: len(content) // 2])
+    with pytest.raises(InputError, match="cut.pickle.*(truncated|cut off|ended before)"):
+        read_snapshot(tmp_path / "cut.pickle")

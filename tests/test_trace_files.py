@@ -6,19 +6,15 @@ from contextlib import suppress
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import DATA
 
 from gpumemlab import InputError
-from gpumemlab.model.trace import FailedAllocation, Trace
+from gpumemlab.model.trace import AccountRow, FailedAllocation, Trace
 from gpumemlab.programs.analyse.readers.frames import NO_FRAME, user_line
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
-from gpumemlab.programs.analyse.readers.traces import is_trace, read_traces, write_trace, write_traces
+from gpumemlab.programs.analyse.readers.traces import is_trace, read_trace, read_traces, write_trace, write_traces
 
 CLEAN = "op,id,size\nalloc,a,1048577\nalloc,b,2000\nfree,a,1048577\nalloc,c,512\n"
-
-
-def read_trace(path):
-    (trace,) = read_traces(path).by_gpu.values()
-    return trace
 
 
 @pytest.fixture
@@ -44,6 +40,9 @@ def write(tmp_path):
         CLEAN.replace("free,a,1048577", "free,a"),
         CLEAN.replace("\n", ",H100,default\n").replace("size,H100,default", "size,gpu,stream"),
         CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("alloc,b", '# a "note, with, many, commas, here\nop,id,size\nalloc,b'),
+        CLEAN.replace("512", "512,,"),
         ("Größen\n" + CLEAN).encode("cp1252"),
         gzip.compress(CLEAN.encode(), mtime=0),  # it becomes the test's id, on which all workers must agree
         CLEAN.replace("alloc,c", "free,0x0,0\nfree,(nil),\nfree,0,\nalloc,0x0,0\nalloc,0x0,0\nalloc,c"),
@@ -90,7 +89,7 @@ def test_a_cut_that_would_not_show_is_suspected(write, ending, may_be_cut):
     assert read_traces(write(CLEAN + ending)).may_be_cut == may_be_cut
 
 
-def test_rmm_logs_a_refusal_and_streams(write):
+def test_rmm_logs_a_failure_and_streams(write):
     log = "Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x7f00,600,0x0\n1,0,allocate failure,0x0,400,0x5a\n"
     trace = read_trace(write(log))
     assert (trace.streams, trace.failures) == ([0], [FailedAllocation(1, 400, stream=0x5A)])
@@ -103,7 +102,9 @@ def test_all_that_a_trace_holds_survives_a_file(tmp_path):
     trace.fail(2**64 - 1, "app.cu:13", "async", 7, free_bytes=1234)
     trace.free("a")
     trace.trims.append(2)
-    other.allocate("a", 9)
+    trace.deleted_pools[2] = 2
+    trace.account += [AccountRow("context", 552_599_552), AccountRow("unexplained", -4096, "app.cu:3")]
+    other.account.append(AccountRow("graphs", 1 << 30, "f<int, 2>"))
     write_trace(tmp_path / "one.csv", trace)
     write_traces(tmp_path / "two.csv", {1: trace, 3: other})
     assert read_trace(tmp_path / "one.csv") == trace
@@ -157,3 +158,14 @@ NATIVE = "CUDACachingAllocator.cpp", 0, "c10::cuda::malloc(unsigned long)"
 )
 def test_the_line_is_the_users_own(stack, line):
     assert user_line([dict(zip(("filename", "line", "name"), frame, strict=True)) for frame in stack]) == line
+
+
+def test_a_trace_that_an_earlier_release_wrote_opens_whole(tmp_path):
+    stored = DATA / "traces" / "stored" / "two-gpus.csv"
+    first, second = read_traces(stored).by_gpu.values()
+    assert list(first.rows()) == [("alloc", "a", 400), ("alloc", "0x7f00", 3 << 30), ("free", "a", 400)]
+    assert (first.where, first.allocators) == (["my, app.cu:12", "train.py:7"], ["managed", "torch"])
+    assert (first.streams, first.pools, first.steps, first.trims) == ([7, 0], [0, 2], [2], [3])
+    assert first.failures == [FailedAllocation(2, 1 << 40, "app.cu:13", "async", 7, 1234)]
+    assert list(second.rows()) == [("alloc", "a", 9)] == list(read_trace(stored, gpu=3).rows())
+    assert read_trace(stored) == first

@@ -25,16 +25,27 @@ class DeviceMemory:
         self.free = list(regions)
         self.used = 0
         self.smallest_failed = UNLIMITED  # the smallest GPU on which one of the failed requests would have succeeded
+        self._segments: dict[int, tuple[int, int]] = {}  # the size and region of each, by address
         self._mapped = [0] * len(regions)
         self._placed = {size: deque(addresses) for size, addresses in (placed or {}).items()}
         self._highest = 1 << 60
         self._lowest = min(map(min, self._placed.values()), default=self._highest) // RESERVATION * RESERVATION
-        self._unused_ends: deque[range] = deque(maxlen=ENDS_TRIED)
+        self._unused_ends: deque[tuple[int, int]] = deque(maxlen=ENDS_TRIED)  # the start and size of each
+
+    def allocate(self, size: int) -> int:
+        """The address of a new segment."""
+        region = self.take(size)
+        address = self._place(size)
+        self._segments[address] = size, region
+        return address
+
+    def release(self, address: int) -> None:
+        self.give(*self._segments.pop(address))
 
     def take(self, size: int, count: int = 1) -> int:
         """Charge equal segments, each to the first region that has enough free. Returns the last region used."""
         for region, free in enumerate(self.free):
-            here = min(count, free // size)
+            here = count if count * size <= free else free // size
             self.give(-here * size, region)
             count -= here
             if not count:
@@ -59,21 +70,21 @@ class DeviceMemory:
         """Grow by as little as lets a segment in."""
         self.free[0] = max(self.free[0], size)
 
-    def place(self, size: int) -> int:
-        """The address of a new segment, which matters to the pools that break ties by address."""
+    def _place(self, size: int) -> int:
+        """Where the driver would put a segment, which matters to the pools that break ties by address."""
         if self._placed.get(size):
             return self._placed[size].popleft()
         size = round_up(size, ALIGNMENT)
-        for index, unused in enumerate(self._unused_ends):
-            if size <= len(unused):
-                self._unused_ends[index] = unused[size:]
-                if size == len(unused):
+        for index, (start, unused) in enumerate(self._unused_ends):
+            if size <= unused:
+                self._unused_ends[index] = start + size, unused - size
+                if size == unused:
                     del self._unused_ends[index]
-                return unused.start
-        end = self._lowest
-        self._lowest -= round_up(size, RESERVATION)
-        if size % RESERVATION:
-            self._unused_ends.appendleft(range(self._lowest + size, end))
+                return start
+        unused = -size % RESERVATION
+        self._lowest -= size + unused
+        if unused:
+            self._unused_ends.appendleft((self._lowest + size, unused))
         return self._lowest
 
     def place_range(self, page: int) -> int:
@@ -190,10 +201,13 @@ class Span:
 
     def absorb_gaps(self) -> None:
         """Grow over the gap on either side, which leaves its free list."""
-        for neighbour in self.before, self.after:
-            if neighbour is not None and neighbour.free:
-                neighbour.free_list.remove(neighbour)
-                self.absorb(neighbour)
+        before, after = self.before, self.after
+        if before is not None and before.free:
+            before.free_list.remove(before)
+            self.absorb(before)
+        if after is not None and after.free:
+            after.free_list.remove(after)
+            self.absorb(after)
 
 
 class FreeList:

@@ -54,12 +54,12 @@ class _Gaps:
 
     def __init__(self) -> None:
         self._sizes: list[int] = []
-        self._counts: Counter[int] = Counter()
+        self._counts: dict[int, int] = {}
 
     def add(self, size: int, count: int = 1) -> None:
         if size not in self._counts:
             insort(self._sizes, size)
-        self._counts[size] += count
+        self._counts[size] = self._counts.get(size, 0) + count
 
     def take(self, minimum: int, below: int) -> tuple[int, int]:
         """Remove the smallest gaps of at least `minimum` bytes. Returns their size and number, which may be 0."""
@@ -74,6 +74,7 @@ class _Packer:
     def __init__(self, rules: Rules, source: Callable[[int, int], object], gaps: Iterable[int] = ()) -> None:
         """`source(size, count)` gives the pool more segments or pages."""
         self.rules, self._source = rules, source
+        self._straddles, self._shared_max = rules.straddles, rules.shared_max
         self.reserved_bytes = 0
         self._small, self._large = _Gaps(), _Gaps()
         self._range_ends: Counter[int] = Counter()  # by the range's page size
@@ -84,13 +85,13 @@ class _Packer:
         rules = self.rules
         size = rules.rounded(size)
         gaps = self._gaps_for(size)
-        unsplit, too_large = (0, UNLIMITED) if rules.straddles else rules.split_limits(size)
+        unsplit, too_large = (0, UNLIMITED) if self._straddles else rules.split_limits(size)
         while count:
             gap, available = gaps.take(size, too_large)
-            if not available and rules.straddles:
+            if not available and self._straddles:
                 return self._extend_range(rules.page_for(size), size * count)
             gap = gap or rules.segment(size)
-            each = min(count, gap // size, max(1, ceil_div(gap - unsplit, size)))  # blocks in one gap
+            each = 1 if count == 1 else min(count, gap // size, max(1, ceil_div(gap - unsplit, size)))  # in one gap
             filled = count // each
             if not available:
                 self._reserve(gap, filled)
@@ -112,4 +113,4 @@ class _Packer:
         self.reserved_bytes += size * count
 
     def _gaps_for(self, size: int) -> _Gaps:
-        return self._small if size <= self.rules.shared_max else self._large
+        return self._small if size <= self._shared_max else self._large

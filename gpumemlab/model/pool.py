@@ -1,4 +1,4 @@
-"""The four kinds of allocator, each one class that follows a `Rules`."""
+"""The allocators. Each class follows the figures of a `Rules`."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ class Pool(ABC):
         self._blocks: dict[int, Span] = {}
         # Every event needs these, and a pydantic model is slow to ask.
         self._rounded = cache(rules.rounded)
+        self._limits = cache(rules.split_limits)
         self._shared_max = rules.shared_max
 
     @abstractmethod
@@ -42,8 +43,20 @@ class Pool(ABC):
         block.absorb_gaps()
         block.free_list.add(block)
 
-    def trim(self) -> None:  # noqa: B027 - the driver's allocators have no cache
+    def trim(self) -> None:
         """Give back what the cache can."""
+        for small, large in self.lists.values():
+            if self.rules.caches and not small.private:
+                self._trim(small, self.rules.page_bytes)
+                self._trim(large, self.rules.large_page if self.rules.straddles else 0)
+
+    def _trim(self, free_list: FreeList, page: int) -> None:
+        """Give back what one free list can. No gap smaller than `page` can go."""
+        raise NotImplementedError
+
+    def restore(self, start: int, size: int, free_list: FreeList) -> Span:
+        """Reserve a cache's recorded segment again, as one gap."""
+        raise NotImplementedError
 
     @property
     def reserved_bytes(self) -> int:
@@ -66,121 +79,28 @@ class Pool(ABC):
     def free(self, address: int) -> None:
         self.give(self._blocks.pop(address))
 
-
-class PagePool(Pool):
-    """cudaMalloc. Small blocks share pages, and a large one has pages of its own. An empty page goes back at once."""
-
-    def __init__(self, rules: Rules, memory: DeviceMemory) -> None:
-        super().__init__(rules, memory)
-        self._regions: dict[int, int] = {}  # by segment
-
-    def take(self, size: int, lists: FreeLists) -> Span:
-        size = self._rounded(size)
-        if size > self._shared_max:
-            return self._new_segment(size, lists.large)
-        block = lists.small.take(size) or self._new_segment(size, lists.small)
-        if block.size > size:
-            lists.small.add(block.split(size))
-        return block
-
-    def give(self, block: Span) -> None:
-        block.absorb_gaps()
-        if block.is_whole_segment:
-            self.segments.remove(block.start)
-            self.memory.give(block.size, self._regions.pop(block.start))
-        else:
-            block.free_list.add(block)
-
-    def _new_segment(self, size: int, free_list: FreeList) -> Span:
-        size = self.rules.segment(size)
-        region = self.memory.take(size)
-        start = self.memory.place(size)
-        self._regions[start] = region
-        self.segments.add(start, size)
-        return Span(start, size, free_list)
+    release = free  # as a source of segments, like `DeviceMemory`
 
 
-class RangePool(Pool):
-    """cudaMallocAsync. It has one address range, in which a page is mapped while a block touches it.
+class SegmentPool(Pool):
+    """Takes segments and splits them into blocks.
 
-    Gaps that are mapped throughout are tried before those that would need a page.
+    cudaMalloc takes them from the GPU, and gives an empty one back at once. The pools of PyTorch and CuPy take them
+    from `malloc`, and keep them until memory runs out.
     """
 
-    def __init__(self, rules: Rules, memory: DeviceMemory) -> None:
+    def __init__(self, rules: Rules, memory: DeviceMemory, malloc: Pool | None = None) -> None:
         super().__init__(rules, memory)
-        self._page = rules.page_bytes
-        self._page_cost = rules.page_bytes * (100 + rules.allowance_percent) // 100
-        self._mapped_gaps, self._other_gaps = self.free_lists()
-        self._other_gaps.add(Span(memory.place_range(self._page), UNLIMITED, self._other_gaps))
+        self._source = malloc or memory
+        self._caches = rules.caches
+        self._segment = cache(rules.segment)
+        self._source_addresses: dict[int, int] = {}  # by segment
+        self._next_start = memory.place_range(rules.page_bytes)
 
     def take(self, size: int, lists: FreeLists) -> Span:
         size = self._rounded(size)
-        block = self._mapped_gaps.take(size) or self._other_gaps.take(size)
-        assert block, "the range has no end"
-        unmapped = 0
-        if block.free_list is self._other_gaps:
-            unmapped = self._whole_pages(block.start + size, block.end)
-            try:
-                self._map(self._whole_pages(block.start, block.end) - unmapped)
-            except OutOfMemory:
-                self._other_gaps.add(block)
-                raise
-        if block.size > size:
-            self._add(block.split(size), unmapped)
-        return block
-
-    def give(self, block: Span) -> None:
-        start, end = block.start, block.end
-        block.absorb_gaps()
-        unmapped = self._whole_pages(block.start, block.end)
-        if unmapped:
-            self._map(self._whole_pages(block.start, start) + self._whole_pages(end, block.end) - unmapped)
-        self._add(block, unmapped)
-
-    def _map(self, pages: int) -> None:
-        self.memory.map(pages * self._page_cost)
-        self.segments.total_bytes += pages * self._page  # it lists no segments
-
-    def _add(self, gap: Span, unmapped_pages: int) -> None:
-        gap.free_list = self._other_gaps if unmapped_pages else self._mapped_gaps
-        gap.free_list.add(gap)
-
-    def _whole_pages(self, start: int, end: int) -> int:
-        if end - start < self._page:
-            return 0
-        return (end - round_up(start, self._page)) // self._page
-
-
-class CachingPool(Pool):
-    """A pool that keeps what is freed, for each stream apart, until it is trimmed or memory runs out."""
-
-    def trim(self) -> None:
-        for small, large in self.lists.values():
-            if not small.private:
-                self._trim(small, self.rules.page_bytes)
-                self._trim(large, self.rules.large_page if self.rules.straddles else 0)
-
-    @abstractmethod
-    def _trim(self, free_list: FreeList, page: int) -> None:
-        """Give back what one free list can. No gap smaller than `page` can go."""
-
-    @abstractmethod
-    def restore(self, start: int, size: int, free_list: FreeList) -> Span:
-        """Reserve a recorded segment again, as one gap."""
-
-
-class SegmentPool(CachingPool):
-    """The pools of PyTorch and CuPy, which take segments from malloc and split them."""
-
-    def __init__(self, rules: Rules, malloc: Pool) -> None:
-        super().__init__(rules, malloc.memory)
-        self._malloc = malloc
-        self._limits = cache(rules.split_limits)
-        self._from_malloc: dict[int, int] = {}  # malloc's address for each segment
-        self._next_start = self.memory.place_range(rules.page_bytes)
-
-    def take(self, size: int, lists: FreeLists) -> Span:
-        size = self._rounded(size)
+        if size > self._shared_max and not self._caches:  # it has its pages to itself
+            return self._new_segment(self._segment(size), lists.large)
         free_list = lists.small if size <= self._shared_max else lists.large
         unsplit, too_large = self._limits(size)
         block = free_list.take(size, too_large) or self._grow(size, free_list)
@@ -188,20 +108,28 @@ class SegmentPool(CachingPool):
             free_list.add(block.split(size))
         return block
 
+    def give(self, block: Span) -> None:
+        block.absorb_gaps()
+        if self._caches or not block.is_whole_segment:
+            block.free_list.add(block)
+        else:
+            self._release(block)
+
     def restore(self, start: int, size: int, free_list: FreeList) -> Span:
         self.give(gap := self._new_segment(size, free_list, start))
         return gap
 
     def _grow(self, size: int, free_list: FreeList) -> Span:
-        segment = self.rules.segment(size)
-        with suppress(OutOfMemory):
+        segment = self._segment(size)
+        try:
             return self._new_segment(segment, free_list)
-        if self._release_oversize(size, free_list):
-            with suppress(OutOfMemory):
-                return self._new_segment(segment, free_list)
-        if not free_list.private:  # nothing can be freed while a graph is being captured
-            self.trim()
-        return self._new_segment(segment, free_list)
+        except OutOfMemory:
+            if self._release_oversize(size, free_list):
+                with suppress(OutOfMemory):
+                    return self._new_segment(segment, free_list)
+            if not free_list.private:  # nothing can be freed while a graph is being captured
+                self.trim()
+            return self._new_segment(segment, free_list)
 
     def _release_oversize(self, size: int, free_list: FreeList) -> bool:
         """Release one unsplit segment that is large enough, or else several. Says whether that came to enough."""
@@ -222,27 +150,27 @@ class SegmentPool(CachingPool):
                 self._release(gap)
 
     def _new_segment(self, size: int, free_list: FreeList, recorded_start: int = 0) -> Span:
-        address = self._malloc.allocate(size)
+        address = self._source.allocate(size)
         start = recorded_start or address
         if self.rules.ties == "segment age" and not recorded_start:  # then the lowest gap is in the oldest segment
             start = self._next_start
             self._next_start += size
-        self._from_malloc[start] = address
+        self._source_addresses[start] = address
         self.segments.add(start, size)
         return Span(start, size, free_list)
 
     def _release(self, segment: Span) -> None:
-        segment.free_list.remove(segment)
+        if segment.free:
+            segment.free_list.remove(segment)
         self.segments.remove(segment.start)
-        self._malloc.free(self._from_malloc.pop(segment.start))
+        self._source.release(self._source_addresses.pop(segment.start))
 
 
-class ExpandablePool(CachingPool):
+class ExpandablePool(Pool):
     """PyTorch's pool with `expandable_segments:True`. Each free list has one address range, mapped as it is needed."""
 
     def __init__(self, rules: Rules, memory: DeviceMemory) -> None:
         super().__init__(rules, memory)
-        self._limits = cache(rules.split_limits)
         self._granularity = rules.granule_bytes
         self._holes: dict[FreeList, set[Span]] = {}  # the last of each range has no end
 
@@ -333,12 +261,63 @@ class ExpandablePool(CachingPool):
             holes.add(hole)
 
 
+class RangePool(Pool):
+    """cudaMallocAsync. It has one address range, in which a page is mapped while a block touches it.
+
+    Gaps that are mapped throughout are tried before those that would need a page.
+    """
+
+    def __init__(self, rules: Rules, memory: DeviceMemory) -> None:
+        super().__init__(rules, memory)
+        self._page = rules.page_bytes
+        self._page_cost = rules.page_bytes * (100 + rules.allowance_percent) // 100
+        self._mapped_gaps, self._other_gaps = self.free_lists()
+        self._other_gaps.add(Span(memory.place_range(self._page), UNLIMITED, self._other_gaps))
+
+    def take(self, size: int, lists: FreeLists) -> Span:
+        size = self._rounded(size)
+        block = self._mapped_gaps.take(size) or self._other_gaps.take(size)
+        assert block, "the range has no end"
+        unmapped = 0
+        if block.free_list is self._other_gaps:
+            unmapped = self._whole_pages(block.start + size, block.end)
+            try:
+                self._map(self._whole_pages(block.start, block.end) - unmapped)
+            except OutOfMemory:
+                self._other_gaps.add(block)
+                raise
+        if block.size > size:
+            self._add(block.split(size), unmapped)
+        return block
+
+    def give(self, block: Span) -> None:
+        start, end = block.start, block.end
+        block.absorb_gaps()
+        unmapped = self._whole_pages(block.start, block.end)
+        if unmapped:
+            self._map(self._whole_pages(block.start, start) + self._whole_pages(end, block.end) - unmapped)
+        self._add(block, unmapped)
+
+    def _map(self, pages: int) -> None:
+        self.memory.map(pages * self._page_cost)
+        self.segments.total_bytes += pages * self._page  # it lists no segments
+
+    def _add(self, gap: Span, unmapped_pages: int) -> None:
+        gap.free_list = self._other_gaps if unmapped_pages else self._mapped_gaps
+        gap.free_list.add(gap)
+
+    def _whole_pages(self, start: int, end: int) -> int:
+        if end - start < self._page:
+            return 0
+        return (end - round_up(start, self._page)) // self._page
+
+
 def build_pool(allocators: Mapping[str, Rules], name: str, memory: DeviceMemory, malloc: Pool | None = None) -> Pool:
     """An allocator on a GPU's memory. One that draws on malloc is stacked on `malloc`, or on a malloc of its own."""
     rules = allocators[name]
     if rules.draws_on_malloc:
-        return SegmentPool(rules, malloc or PagePool(malloc_rules(allocators, name), memory))
-    return {"pages": PagePool, "range": RangePool, "expandable": ExpandablePool}[rules.kind](rules, memory)
+        return SegmentPool(rules, memory, malloc or SegmentPool(malloc_rules(allocators, name), memory))
+    return {"pages": SegmentPool, "range": RangePool, "expandable": ExpandablePool}[rules.kind](rules, memory)
 
 
 # OLD NAMES: these go once nothing uses them.

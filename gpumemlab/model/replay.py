@@ -12,7 +12,7 @@ from operator import itemgetter
 
 from .errors import InputError, OutOfMemory
 from .memory import UNLIMITED, DeviceMemory, Span
-from .pool import CachingPool, FreeLists, Pool, build_pool
+from .pool import FreeLists, Pool, build_pool
 from .pytorch import Settings, with_pytorch
 from .rules import Rules
 from .trace import FailedAllocation, Trace, integers
@@ -131,7 +131,6 @@ class _Player:
 
     def restore(self, segments: Sequence[FirstSegment]) -> None:
         pool = self._pool("")
-        assert isinstance(pool, CachingPool), "only a cache has segments before it is used"
         self.memory.stretch(sum(segment.size for segment in segments))
         for segment in segments:
             lists = pool.free_lists(segment.stream, segment.pool)

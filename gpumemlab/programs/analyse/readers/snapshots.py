@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -74,11 +74,12 @@ class Snapshot(History):
         stated = self._stated_settings
         if self.first_segments or stated.expandable_segments:
             return stated
-        start = self.trace.first(min([TIE_EVENTS, *self.trace.trims, *self.forced_trims]))
-        reuse = _reuse(self.recorded, len(start.sizes))
+        events = min([TIE_EVENTS, *self.trace.trims, *self.forced_trims])
+        start = replace(self.trace, blocks=self.trace.blocks[:events], failures=[], trims=[], deleted_pools={})
 
         def explains(settings: Settings) -> bool:
-            return _reuse(replay(start, {}, "torch", settings=settings), len(start.sizes)) == reuse
+            addresses = replay(start, {}, "torch", settings=settings).addresses
+            return _reuse(addresses) == _reuse(self.recorded.addresses[: len(addresses)])
 
         newer = replace(stated, ties_by_age=True)
         return newer if explains(newer) and not explains(stated) else stated
@@ -127,10 +128,10 @@ def _fullest(snapshots: list[Snapshot]) -> Snapshot:
     return max(snapshots, key=lambda each: (bool(each.trace.failures), each.recorded.peak_bytes))
 
 
-def _reuse(played: Replay, blocks: int) -> list[int]:
+def _reuse(addresses: Sequence[int]) -> list[int]:
     """For each block, the first block that had its address: a placement that is free of the addresses themselves."""
     first: dict[int, int] = {}
-    return [first.setdefault(address, block) for block, address in enumerate(played.addresses[:blocks])]
+    return [first.setdefault(address, block) for block, address in enumerate(addresses)]
 
 
 def _settings(stated: Mapping[str, Any], expandable: bool) -> Settings:
