@@ -1,8 +1,9 @@
-"""Hold the model against real PyTorch jobs, predicting each row from the job's default snapshot alone. Needs no GPU.
+"""Hold the replay against real PyTorch jobs, predicting each row from the job's default snapshot alone. Needs no GPU.
 
     python benchmarks/accuracy.py [FOLDER]
 
-FOLDER is as `record_jobs.py` writes it; the default is tests/data/jobs. Prints the tables of docs/model.md.
+FOLDER is as `record_jobs.py` writes it; the default is tests/data/jobs. Prints the tables of docs/model.md,
+and the batch sizes that docs/sizing.md sums up.
 """
 
 import csv
@@ -10,12 +11,11 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import gpumemlab
 from gpumemlab.model.pytorch import Settings
 from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import format_size
-from gpumemlab.programs.analyse.ranking import rank_settings
 from gpumemlab.programs.analyse.readers.snapshots import read_snapshot
-from gpumemlab.programs.fit.batch_size import batch_size
 
 FOLDER = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent / "tests" / "data" / "jobs"
 TRUTH = list(csv.DictReader((FOLDER / "truth.csv").read_text().splitlines()))
@@ -53,39 +53,34 @@ def memory(row):
     if not row["runs_at"]:
         return [*cells, "", ""]
     least = minimum_memory(snapshot.trace, {}, "torch", settings)
-    held_by = " (full card)" if row.get("held_by") == "full_card" else ""
+    held_by = " (full GPU)" if row.get("held_by") == "full_card" else ""
     return [*cells, format_size(int(row["runs_at"])) + held_by, off(least, row["runs_at"], least_target)]
 
 
 def ranking(job, batch):
     """Among the settings that were tried on the GPU."""
     true = {row["settings"]: int(row["runs_at"]) for row in BISECTED if row["job"] == job}
-    snapshot = default_snapshot(job, batch)
-    rows = rank_settings(snapshot.trace, {}, snapshot.settings).rows
-    best = next(row for row in rows if row.text in true)
-    name = best.name if best is rows[0] else f"{best.name} (behind {rows[0].name}, not tried)"
-    return [job, len(true), name, off(true[best.text], min(true.values()), 0.02)]
+    rows = gpumemlab.cost(default_path(job, batch)).to_dict()["settings"]
+    best = next(row for row in rows if row["text"] in true)
+    name = best["name"] if best is rows[0] else f"{best['name']} (behind {rows[0]['name']}, not tried)"
+    return [job, len(true), name, off(true[best["text"]], min(true.values()), 0.02)]
 
 
 def batch(row):
     small = sorted({int(other["batch"]) for other in TRUTH if other["job"] == row["job"]} - {int(row["batch"])})[-2:]
     if len(small) < 2 or row["settings"] not in ("", "expandable_segments:True") or row.get("held_by") == "full_card":
         return None
-    n = batch_size({size: default_path(row["job"], size) for size in small}, row["runs_at"], row["settings"]).n
-    return [
-        row["job"],
-        row["settings"] or "default",
-        f"{small[0]}, {small[1]}",
-        row["batch"],
-        n,
-        off(n, row["batch"], 0.03),
-    ]
+    snapshots = {size: default_path(row["job"], size) for size in small}
+    n = gpumemlab.fit(from_=snapshots, capacity=row["runs_at"], settings=row["settings"]).n
+    error = n / int(row["batch"]) - 1
+    shown = f"{error:+z.2%}" if -0.06 <= error <= 0 else f"**{error:+.2%}**"  # the aim is never to be above
+    return [row["job"], row["settings"] or "default", f"{small[0]}, {small[1]}", row["batch"], n, shown]
 
 
 if __name__ == "__main__":
     rows = sorted(TRUTH, key=lambda row: (row["job"], int(row["batch"]), row["settings"]))
     shown = [row for row in rows if row["runs_at"] or row["job"] in ("graphs", "leak")]  # not the small batches
-    table(["Job and batch", "Settings", "Reserved peak", "Error", "Least memory", "Error"], map(memory, shown))
+    table(["Job and batch", "Settings", "Reserved peak", "Error", "Minimum memory", "Error"], map(memory, shown))
     jobs = sorted({(row["job"], row["batch"]) for row in BISECTED if row["settings"]})
     table(["Job", "Settings tried", "Ranked best", "Above the true best"], (ranking(*job) for job in jobs))
     batches = filter(None, (batch(row) for row in rows if row["runs_at"]))

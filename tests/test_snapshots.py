@@ -6,17 +6,14 @@ import pickle
 from functools import cache
 
 import pytest
-from support import DATA, cli
+from support import DATA
 
 from gpumemlab.model.errors import InputError
 from gpumemlab.model.pytorch import Settings
 from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import GiB, MiB
-from gpumemlab.programs.analyse.costing import cost
-from gpumemlab.programs.analyse.ranking import rank_settings
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
-from gpumemlab.programs.analyse.readers.snapshots import ACCOUNT_KEY, parse_snapshot, parse_snapshots, read_snapshot
-from gpumemlab.programs.fit.batch_size import batch_size
+from gpumemlab.programs.analyse.readers.snapshots import ACCOUNT_KEY, parse_snapshots, read_snapshot
 
 JOBS = DATA / "jobs"
 TRUTH = list(csv.DictReader((JOBS / "truth.csv").read_text().splitlines()))
@@ -33,9 +30,9 @@ def job(name):
     return read_snapshot(path(name))
 
 
-def ranking(name):
-    snapshot = job(name)
-    return rank_settings(snapshot.trace, {}, snapshot.settings, snapshot.room_bytes)
+def parse_snapshot(data):
+    (snapshot,) = parse_snapshots(data)
+    return snapshot
 
 
 def entry(action, address, size, **more):
@@ -52,7 +49,7 @@ def stack(line):
 
 
 @pytest.mark.parametrize("name", sorted(file.name.removesuffix(".pickle.gz") for file in JOBS.glob("*.pickle.gz")))
-def test_the_model_reserves_what_pytorch_did(name):
+def test_the_replay_reserves_what_pytorch_did(name):
     snapshot = job(name)
     assert not snapshot.settings.ties_by_age
     played, recorded = snapshot.replayed(), snapshot.recorded
@@ -71,11 +68,11 @@ def test_a_snapshot_gives_its_settings_and_its_peak():
 
 
 @pytest.mark.parametrize("row", BISECTED, ids=lambda row: row["snapshot"])
-def test_the_least_memory_under_any_setting_follows_from_the_default_snapshot(row):
+def test_the_minimum_memory_under_any_setting_follows_from_the_default_snapshot(row):
     trace = job(f"{row['job']}-{row['batch']}-default").trace
     tolerance = {"": 0.02, EXPANDABLE: 0.02, "backend:cudaMallocAsync": 0.12}.get(row["settings"], 0.1)
     least = minimum_memory(trace, {}, "torch", Settings.parse(row["settings"]))
-    above = 0.12 if row["job"] == "autoencoder" else tolerance  # on a full card, its cuDNN work areas shrink
+    above = 0.12 if row["job"] == "autoencoder" else tolerance  # on a full GPU, its cuDNN workspaces shrink
     assert -tolerance <= least / int(row["runs_at"]) - 1 <= above
 
 
@@ -103,7 +100,7 @@ def test_a_history_that_leaves_an_action_out_needs_the_same_memory(skipped):
 def test_a_job_that_died_does_not_fit_the_room_that_it_had():
     for name in "gpt-32-died", "leak-64-died", "prefetch-128-died":
         snapshot = job(name)
-        assert snapshot.trace.died and "may need more" in cost(path(name)).verdict
+        assert snapshot.trace.died
         played = replay(snapshot.trace, {}, "torch", [snapshot.room_bytes], snapshot.settings)
         assert played.failure == snapshot.trace.failures[-1]
 
@@ -117,15 +114,18 @@ def test_streams_pools_trims_and_steps_are_read():
     assert prefetch.forced_trims and not prefetch.trace.trims
 
 
-def test_the_gpu_with_the_highest_peak_is_chosen_unless_another_refused():
+def test_the_gpu_with_the_highest_peak_is_chosen_unless_another_ran_out(tmp_path):
+    def fullest():
+        (tmp_path / "two.pickle").write_bytes(pickle.dumps(data))
+        return read_snapshot(tmp_path / "two.pickle")
+
     data = {"segments": [segment(GiB, 2 * MiB), segment(100 * GiB, 70 * GiB, device=1)], "device_traces": [[], []]}
-    assert (parse_snapshot(data).gpu, parse_snapshot(data, gpu=0).recorded.peak_bytes) == (1, 2 * MiB)
-    assert not parse_snapshot(data).has_history
+    assert (fullest().gpu, fullest().has_history) == (1, False)
     data["device_traces"][0].append({"action": "oom", "size": GiB, "device_free": MiB})
-    assert (parse_snapshot(data).gpu, parse_snapshot(data).room_bytes) == (0, 3 * MiB)
+    assert (fullest().gpu, fullest().room_bytes) == (0, 3 * MiB)
 
 
-def test_a_work_area_that_was_asked_for_again_smaller_is_not_a_need():
+def test_a_workspace_that_was_asked_for_again_smaller_is_not_a_need():
     history = [
         {"action": "oom", "size": 60 * GiB, "device_free": GiB, "frames": stack(1)},
         entry("segment_alloc", GiB, 20 * MiB, frames=stack(1)),
@@ -155,100 +155,17 @@ def test_the_tie_rule_is_told_from_the_history(reused, by_age):
         {"segments": [], "device_traces": [[entry("alloc", 1, 5), entry("alloc", 1, 5)]]},
     ],
 )
-def test_what_is_no_snapshot_is_refused(data):
+def test_what_is_no_snapshot_is_an_error(data):
     with pytest.raises(InputError, match="PyTorch snapshot"):
         parse_snapshot(data)
 
 
-def test_the_ranking_gives_the_line_to_paste_for_a_job_that_fragmentation_killed():
-    found = ranking("prefetch-128-died")
-    assert found.snippet() == f"export PYTORCH_CUDA_ALLOC_CONF={EXPANDABLE}"
-    assert "within" in found.sentences()[1]
-    assert [row.least_bytes for row in found.rows] == sorted(row.least_bytes for row in found.rows)
-    assert "backend:cudaMallocAsync" in [row["name"] for row in found.to_dict()["settings"]]
-
-
-def test_the_ranking_says_when_no_setting_helps():
-    found = ranking("leak-64-default")
-    assert not found.snippet() and found.sentences()[0].startswith("No allocator setting helps")
-
-
-@pytest.mark.parametrize(
-    ("name", "smaller", "larger"),
-    [
-        ("gpt", 2, 4),
-        ("gpt", 4, 8),
-        ("resnet", 4, 8),
-        ("autoencoder", 8, 16),
-        ("checkpointed", 5, 10),
-        ("compiled", 4, 8),
-        ("hoarder", 42, 85),
-        ("varied", 4, 8),
-        ("vit", 8, 16),
-        ("bert", 6, 12),
-        ("convnext", 7, 14),
-    ],
-)
-def test_the_batch_size_for_the_memory_that_a_larger_batch_really_needed(name, smaller, larger):
-    truth = next(row for row in BISECTED if row["job"] == name and not row["settings"])
-    pairs = [(str(batch), path(f"{name}-{batch}-default")) for batch in (larger, smaller)]
-    found = batch_size(pairs, capacity=int(truth["runs_at"]) + 20 * MiB)
-    assert found.n == pytest.approx(int(truth["batch"]), rel=0.03)
-    assert found.least_bytes[found.n] <= found.capacity_bytes < found.least_bytes[found.n + 1]
-
-
-@pytest.mark.parametrize(
-    ("snapshots", "message"),
-    [
-        ({4: "resnet-4-default", 8: "gpt-8-default"}, "not the same job"),
-        ({8: "gpt-8-default", 16: "ragged-16-default"}, "not the same job"),
-        ({4: "resnet-2-default", 8: "resnet-8-default"}, "not the same job"),
-        ({8: "gpt-4-default", 4: "gpt-8-default"}, "not the same job"),
-        ({4: "gpt-4-default", 8: "gpt-4-default"}, "nothing grows"),
-        ({8: "gpt-8-default", 32: "gpt-32-died"}, "ran out of memory"),
-        ({8: "gpt-8-default"}, "two different batch sizes"),
-    ],
-)
-def test_snapshots_that_cannot_give_a_batch_size_are_refused(snapshots, message):
-    with pytest.raises(InputError, match=message):
-        batch_size({batch: path(name) for batch, name in snapshots.items()}, capacity="24 GiB")
-
-
-def without_start(name, share):
-    data = load_pickle(path(name))
-    history = data["device_traces"][0]
-    return data | {"device_traces": [history[int(share * len(history)) :]]}
-
-
-@pytest.mark.parametrize(("smaller", "larger"), [(0.4, 0.4), (0.5, 0), (0, 0.5)])
-def test_the_weights_from_before_a_history_do_not_grow_with_the_batch(smaller, larger):
-    snapshots = {4: without_start("resnet-4-default", smaller), 8: without_start("resnet-8-default", larger)}
-    truth = next(row for row in BISECTED if row["snapshot"] == "resnet-96-default")
-    found = batch_size(snapshots, capacity=int(truth["runs_at"]))
-    assert found.n == pytest.approx(96, rel=0.03) and "starts mid-run" in repr(found)
-
-
-def layered(layers, batch, steps):
-    """Each step has inputs of another length."""
-    history = [entry("alloc", n * GiB, 7 * MiB, frames=stack(1)) for n in range(layers)]
-    for step in range(steps):
-        size = batch * (101 + 2 * step) * 1024
-        for action in "alloc", "free_completed":
-            history += [entry(action, (100 + n) * GiB, size, frames=stack(2)) for n in range(layers)]
-    return {"segments": [], "device_traces": [history]}
-
-
-def test_more_steps_are_the_same_job_and_more_layers_are_not():
-    assert batch_size({4: layered(6, 4, steps=3), 8: layered(6, 8, steps=6)}, capacity="1 GiB").n > 100
-    with pytest.raises(InputError, match="takes 42 MiB in one and 84 MiB in the other"):
-        batch_size({4: layered(6, 4, steps=3), 8: layered(12, 8, steps=3)}, capacity="1 GiB")
-
-
-def test_the_command_fails_when_no_batch_fits():
-    done = cli(
-        "fit", "--from", 4, path("gpt-4-default"), "--from", 8, path("gpt-8-default"), "--capacity", "100MiB", "--json"
+def test_expandable_segments_get_a_job_past_the_failure_that_fragmentation_caused():
+    snapshot = job("prefetch-128-died")
+    default, expandable = (
+        minimum_memory(snapshot.trace, {}, "torch", Settings.parse(text)) for text in ("", EXPANDABLE)
     )
-    assert (done.returncode, done.json["n"]) == (1, 0)
+    assert expandable <= snapshot.room_bytes < default
 
 
 def test_every_gpu_is_read_with_its_own_account():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import islice
@@ -124,7 +124,9 @@ class _Player:
         self.memory = DeviceMemory(regions, trace.placed)
         self.played = Replay()
         self._pools: dict[str, Pool] = {}
-        self._sources = map(cache(self._source), trace.allocators, trace.streams, trace.pools)  # of each block in turn
+        # The pool and the free lists of each block in turn.
+        self._sources: Iterator[tuple[Pool, FreeLists]]
+        self._sources = map(cache(self._source), trace.allocators, trace.streams, trace.pools)
         self._blocks: list[Span | None] = []  # by number; None once freed, and for a request of no bytes
         self._owners: list[Pool] = []
         self._waiting = deque(sorted((event, block) for block, event in trace.free_requested.items()))

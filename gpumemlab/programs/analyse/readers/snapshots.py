@@ -94,10 +94,10 @@ class Snapshot(History):
 
 
 def read_snapshots(path: Path) -> list[Snapshot]:
-    with paused_collector():
-        return parse_snapshots(load_pickle(path), str(path))
+    return parse_snapshots(load_pickle(path), str(path))
 
 
+@paused_collector()
 def parse_snapshots(data: Any, source: str = "this") -> list[Snapshot]:
     """One for each GPU that has anything, from `torch.cuda.memory._snapshot()` or `torch.cuda.memory_snapshot()`."""
     if isinstance(data, list):
@@ -116,16 +116,8 @@ def parse_snapshots(data: Any, source: str = "this") -> list[Snapshot]:
 
 
 def read_snapshot(path: Path) -> Snapshot:
-    return _fullest(read_snapshots(path))
-
-
-def parse_snapshot(data: Any, gpu: int | None = None, source: str = "this") -> Snapshot:
-    return _fullest([each for each in parse_snapshots(data, source) if gpu in (None, each.gpu)])
-
-
-def _fullest(snapshots: list[Snapshot]) -> Snapshot:
     """The GPU on which an allocation failed, or else the one with the highest peak."""
-    return max(snapshots, key=lambda each: (bool(each.trace.failures), each.recorded.peak_bytes))
+    return max(read_snapshots(path), key=lambda each: (bool(each.trace.failures), each.recorded.peak_bytes))
 
 
 def _reuse(addresses: Sequence[int]) -> list[int]:

@@ -15,12 +15,13 @@ from ....model.errors import InputError
 from ....model.reading import decode, find_header, open_bytes, paused_collector, read_table, read_text
 from ....model.schema import dashed
 from ....model.sizes import GiB, KiB, parse_size, without_thousands
-from ....model.trace import AccountRow, Trace
+from ....model.trace import MAX_EVENTS, AccountRow, Trace
 from ....results.files import csv_bytes, write_file
 from .pickles import is_pickle
 from .snapshots import read_snapshots
 
 MAX_CSV_BYTES = 2 * GiB
+MAX_LINES = MAX_EVENTS + 1_000_000  # with the rows that are no events
 HEAD_BYTES = 64 * KiB
 
 OUR_COLUMNS = "op", "id", "size"
@@ -74,6 +75,8 @@ def parse_traces(text: str, source: str) -> TraceFile:
     header = find_header(text, _is_header)
     if not header:
         raise InputError(f"{source} is no PyTorch snapshot, and has no header with the columns op, id and size")
+    if text.count("\n") > MAX_LINES:
+        raise InputError(f"{source} is over the limit of {MAX_EVENTS:,} events")
     line, separator, names = header
     names = _our_names(names)
     if twice := [name for name in COLUMNS if names.count(name) > 1]:
