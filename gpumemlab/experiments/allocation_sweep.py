@@ -1,29 +1,32 @@
-"""The true cost of a request, by size and allocator."""
+"""What a request really costs, by size and by allocator.
+
+A block's cost is its share of the fall in free memory, when many blocks of its size are allocated.
+"""
 
 from __future__ import annotations
 
 import math
 from functools import partial
 from itertools import cycle
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from ..device.allocators import ALLOCATORS
-from ..device.base import Device
-from ..device.session import Session
-from ..device.steps.holding import Holding, steady
-from ..device.steps.rules import measure_rules
-from ..model.errors import Disturbed, OutOfMemory, Skipped
+from ..device.allocators import Allocator, process_groups
+from ..device.handle import GPU
+from ..device.probes.rules import measure_rules
+from ..device.sharing import DISTURBED, retry_if_disturbed
+from ..device.workers import Session
+from ..model.errors import Disturbed
 from ..model.rules import Rules
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import exact_size, format_size
-from ..plots.colours import BLUE, GREY, ORANGE, SERIES
+from ..plots.colours import BLUE, GREY, ORANGE, SERIES, colours_for
 from ..plots.marks import HEIGHT, MARKERS, bars_height, byte_axis, finish, grouped_bars
-from .common.parameters import ALLOCATORS_HELP, Allocators, Amount, Amounts, Common, Names, Parameters
-from .common.pricing import price
-from .definition import Experiment, Measurement, Overlay, Plot, Row, Runs, allocator_groups
-from .result import Result, run
+from ..plots.text import Row
+from .definition import Experiment, Measurement, Overlay, Parameters, Plot, Runs
+from .methods import Allocators
+from .result import public_function
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -31,255 +34,232 @@ if TYPE_CHECKING:
 
 # 1 B to 64 MiB in steps of √2, and the 400 B of a small struct.
 SIZES = sorted({math.ceil(2 ** (step / 2)) for step in range(53)} | {400})
+WASTEFUL = 0.25  # of a block's cost
 CLOSE_UP_POINTS = 8  # with fewer sizes near a page, a close-up shows nothing
+CODE = """\
+#include <cuda_runtime.h>
+
+// Many small blocks as offsets into one allocation, so that each costs its size rounded up to `alignment`.
+// 16 B suits every built-in type. Use 256 B, as cudaMalloc does, for blocks that go to cuBLAS or cuDNN.
+class FlatBuffer {
+public:
+    explicit FlatBuffer(size_t bytes) : capacity(cudaMalloc(&base, bytes) == cudaSuccess ? bytes : 0) {}
+    FlatBuffer(const FlatBuffer&) = delete;
+    FlatBuffer& operator=(const FlatBuffer&) = delete;
+    ~FlatBuffer() { cudaFree(base); }  // frees every block at once
+
+    // Returns nullptr when the buffer is full.
+    void* allocate(size_t bytes, size_t alignment = 16) {
+        const size_t offset = (used + alignment - 1) / alignment * alignment;
+        if (offset > capacity || bytes > capacity - offset) return nullptr;
+        used = offset + bytes;
+        return static_cast<char*>(base) + offset;
+    }
+
+private:
+    void* base = nullptr;
+    size_t capacity, used = 0;
+};"""
 
 
 class SweepParameters(Parameters):
     sizes: Annotated[list[PositiveSize], Listed] = Field(
         default=[], max_length=10_000, description="empty: 53 sizes from 1 B to 64 MiB, and each allocator's edges"
     )
-    allocators: Allocators = Field(default=[], description=ALLOCATORS_HELP)
+    allocators: Allocators = []
     small_size: PositiveSize = Field(default=400, description="the block that is compared with one flat allocation")
-    small_count: Count = Field(default=10_000, ge=1, le=1_000_000, description="how many of them")
+    small_count: Count = Field(default=10_000, ge=1, le=1_000_000, description="how many of those blocks")
 
 
-def allocation_sweep(
-    device: object = "auto",
-    *,
-    sizes: Amounts = (),
-    allocators: Names = (),
-    small_size: Amount = 400,
-    small_count: Amount = 10_000,
-    **common: Unpack[Common],
-) -> Result:
-    """What does a request really cost?
-
-    Prices `sizes` (by default 1 B to 64 MiB) with `allocators` (by default all that are safe), and compares
-    `small_count` blocks of `small_size` with one flat allocation.
-    """
-    return run(
-        EXPERIMENT, device, sizes=sizes, allocators=allocators, small_size=small_size, small_count=small_count, **common
-    )
-
-
-# The measurement
-
-
-def _default_sizes(rules: Rules) -> set[int]:
-    """SIZES, and both sides of each edge where the cost is likely to jump."""
-    granule, page = rules.granule_bytes, rules.page_bytes
-    edges = [granule, 2 * granule, page // 4, page // 2, page, 2 * page, 3 * page]
-    edges = [edge for edge in edges if 0 < edge < SIZES[-1]]
-    return {*SIZES, *edges, *(edge + 1 for edge in edges)}
+def price(gpu: GPU, allocator: type[Allocator], rules: Rules, size: int) -> Row:
+    """Count the blocks between two drops in free memory. Each costs its share of the first drop."""
+    # After this many, the spacing of the blocks gives the rest of the count. An allocator with a model is also checked
+    # against it on a random trace, so it needs fewer.
+    most_counted = 128 if allocator.has_model else 8192
+    with gpu.scope(allocator) as scope:
+        last = scope.allocate(size)
+        step = scope.used_memory()
+        if step <= 0:
+            raise Disturbed(DISTURBED)
+        count, spacing, crosses_pages = 1, step, rules.straddles
+        while block := scope.try_allocate(size):
+            spacing = max(size, abs(block.address - last.address))
+            if scope.used_memory() != step:
+                crosses_pages = spacing < step / count  # this block began in the end of the last page
+                break
+            last = block
+            count += 1
+            if count == most_counted:
+                count = step // spacing
+                break
+    cost = spacing if crosses_pages else round(step / count)
+    wasted_share = round(1 - size / cost, 6)
+    return {"cost_bytes": cost, "step_bytes": step, "blocks_per_step": count, "wasted_share": wasted_share}
 
 
-def _prices(device: Device, allocator: str, rules: Rules, sizes: set[int], found: Measurement) -> dict[int, Row]:
-    prices = {}
-    for size in sorted(sizes):
-        try:
-            prices[size] = price(device, allocator, rules, size)
-        except Disturbed:
-            raise  # `steady` then repeats every size
-        except (Skipped, OutOfMemory) as problem:
-            found.skip(f"{allocator} at {exact_size(size)}", problem)
-    return prices
-
-
-def _many_and_flat(device: Device, allocator: str, size: int, count: int) -> Row:
-    with Holding(device, allocator) as held:
-        held.take(size * count)
-        flat = held.used
-        held.clear()
+def many_and_flat(gpu: GPU, allocator: type[Allocator], size: int, count: int) -> Row:
+    """Allocate the same bytes as many blocks, and as one."""
+    with gpu.scope(allocator) as scope:
+        scope.allocate(size * count)
+        flat = scope.used_memory()
+    with gpu.scope(allocator) as scope:
         for _ in range(count):
-            held.take(size)
-        return {"size_bytes": size, "count": count, "many_bytes": held.used, "flat_bytes": flat}
+            scope.allocate(size)
+        return {"size_bytes": size, "count": count, "many_bytes": scope.used_memory(), "flat_bytes": flat}
 
 
-def _sweep(device: Device, allocator: str, rules: Rules, parameters: SweepParameters, found: Measurement) -> None:
-    findings: Row = {"granule_bytes": rules.granule_bytes, "page_bytes": rules.page_bytes, "small_cost_bytes": None}
-    found.findings[allocator] = findings
-    small = parameters.small_size
-    sizes = set(parameters.sizes) or _default_sizes(rules)
-    prices = steady(device, partial(_prices, device, allocator, rules, sizes | {small}, found))
-    for size, row in prices.items():
-        if size in sizes:
-            wasted_share = round(1 - size / row["cost_bytes"], 6)
-            found.add("sweep", allocator=allocator, size_bytes=size, **row, wasted_share=wasted_share)
-    if small in prices:
-        findings["small_cost_bytes"] = prices[small]["cost_bytes"]
-    with found.step(f"{allocator}, many against flat"):
-        compare = partial(_many_and_flat, device, allocator, small, parameters.small_count)
-        found.add("flat", allocator=allocator, **steady(device, compare))
+def _default_sizes(rules: Rules) -> list[int]:
+    """Return SIZES, and both sides of each edge where the cost is likely to jump."""
+    granularity, page = rules.granule_bytes, rules.page_bytes
+    edges = [granularity, 2 * granularity, page // 4, page // 2, page, 2 * page, 3 * page]
+    return SIZES + [edge + beyond for edge in edges for beyond in (0, 1) if edge < SIZES[-1]]
 
 
-def _measure(device: Device, allocators: list[str], parameters: SweepParameters) -> Measurement:
-    found = Measurement()
-    known: dict[str, Rules] = {}
-    for done, allocator in enumerate(allocators):
-        device.progress(done / len(allocators), f"sweeping {allocator}")
-        with found.step(allocator):
-            _sweep(device, allocator, measure_rules(device, allocator, known), parameters, found)
-    found.profile = {"allocators": known}
+def _sweep(gpu: GPU, allocator: type[Allocator], parameters: SweepParameters, found: Measurement) -> None:
+    name, small = allocator.name, parameters.small_size
+    rules = measure_rules(gpu, allocator, found.profile["allocators"])
+    found.findings[name] = {"granule_bytes": rules.granule_bytes, "page_bytes": rules.page_bytes}
+    sizes = parameters.sizes or _default_sizes(rules)
+    costs = {}
+    for size in sorted({*sizes, small}):
+        with found.step(f"{name} at {exact_size(size)}"):
+            row = retry_if_disturbed(gpu, partial(price, gpu, allocator, rules, size))
+            costs[size] = row["cost_bytes"]
+            if size in sizes:
+                found.add("sweep", allocator=name, size_bytes=size, **row)
+    found.findings[name]["small_cost_bytes"] = costs.get(small)
+    with found.step(f"{name}, many against flat"):
+        row = retry_if_disturbed(gpu, partial(many_and_flat, gpu, allocator, small, parameters.small_count))
+        found.add("flat", allocator=name, **row)
+
+    memory = "host memory" if allocator.host else "memory"
+    sentence = f"{name} has a granularity of {exact_size(rules.granule_bytes)}"
+    sentence += f" and takes {memory} in {exact_size(rules.page_bytes)} pages"
+    if rules.medium_page_bytes:
+        sentence += f" ({exact_size(rules.medium_page_bytes)} for a block just over {exact_size(rules.shared_max)})"
+    found.summary.append(f"{sentence}.")
+
+
+def _sweep_all(gpu: GPU, group: list[type[Allocator]], parameters: SweepParameters, found: Measurement) -> Measurement:
+    for done, allocator in enumerate(group):
+        gpu.progress(done / len(group), f"sweeping {allocator.name}")
+        with found.step(allocator.name):
+            _sweep(gpu, allocator, parameters, found)
     return found
 
 
 def measure(session: Session, parameters: SweepParameters) -> Measurement:
-    found = Measurement()
-    known: dict[str, Rules] = {}
-    for group in allocator_groups(session.target, parameters.allocators):
-        part = session.fresh(_measure, group, parameters)
-        found.include(part)
-        known |= part.profile["allocators"]
-    found.profile = {"allocators": known}
+    found = Measurement(profile={"allocators": {}})
+    for group in process_groups(parameters.allocators):
+        found = session.run(_sweep_all, group, parameters, found)
     found.require_findings()
-    if not found.rows("sweep"):
-        found.unanswered = "none of the sizes could be priced"
-    found.summary += _small_request(found, parameters.small_size)
-    found.summary += [_rules_sentence(found, allocator, known[allocator]) for allocator in found.findings]
-    if found.rows("flat"):
-        found.summary.append(_flat_sentence(found.rows("flat")) + ".")
-    found.advice = [
-        "Allocate one flat buffer and hand out offsets into it, instead of many small blocks.",
-        "Keep a block at or just under a whole number of pages, or a whole fraction of one.",
-    ]
+
+    sweep, flats = found.rows("sweep"), found.rows("flat")
+    if not sweep:
+        found.unanswered = "none of the sizes could be measured"
+    found.summary.insert(0, _small_request(found.findings, parameters.small_size))
+    if sweep:
+        found.summary.append(f"{_most_wasteful(sweep)}.")
+    if flats:
+        found.summary.append(f"{_many_against_flat(flats)}.")
+    if any(row["wasted_share"] >= WASTEFUL and 4 * row["size_bytes"] > row["step_bytes"] for row in sweep):
+        found.advice.append("Keep a large block at or just under a whole number of pages, a half or a third of one.")
+    if any(row["many_bytes"] > row["flat_bytes"] for row in flats):
+        found.advice.append("Allocate one flat buffer and hand out offsets into it, instead of many small blocks.")
+        found.code = CODE
     return found
 
 
-# The findings in words
-
-
-def _small_request(found: Measurement, size: int) -> list[str]:
+def _small_request(findings: dict[str, Row], size: int) -> str:
     by_cost: dict[int, list[str]] = {}
-    for allocator, findings in found.findings.items():
-        if findings["small_cost_bytes"]:
-            by_cost.setdefault(findings["small_cost_bytes"], []).append(allocator)
+    for allocator, figures in findings.items():
+        if figures["small_cost_bytes"]:
+            by_cost.setdefault(figures["small_cost_bytes"], []).append(allocator)
     if not by_cost:
-        return []
+        return f"Cannot tell what a request of {exact_size(size)} costs."
     costs = "; ".join(f"{exact_size(cost)} with {', '.join(allocators)}" for cost, allocators in by_cost.items())
-    return [f"One request of {exact_size(size)}, among many, costs {costs}."]
+    return f"Each of many {exact_size(size)} requests costs {costs}."
 
 
-def _rules_sentence(found: Measurement, allocator: str, rules: Rules) -> str:
-    granule, page = exact_size(rules.granule_bytes), exact_size(rules.page_bytes)
-    memory = "host memory" if ALLOCATORS[allocator].host else "memory"
-    text = f"{allocator} rounds to {granule} and takes {memory} in {page} pages"
-    if rules.medium_page_bytes:
-        text += f" ({exact_size(rules.medium_page_bytes)} for a block just over {exact_size(rules.shared_max)})"
-    rows = found.rows("sweep", allocator=allocator)
-    if not rows:
-        return f"{text}."
-    worst = _most_wasteful(rows)
-    return f"{text}; a request of {exact_size(worst['size_bytes'])} costs {format_size(worst['cost_bytes'])}."
+def _most_wasteful(rows: list[Row]) -> str:
+    # By bytes and by share together, as the share alone would always pick a request of 1 B.
+    worst = max(rows, key=lambda row: (row["cost_bytes"] - row["size_bytes"]) * row["wasted_share"])
+    cost = format_size(worst["cost_bytes"])
+    return f"A request of {exact_size(worst['size_bytes'])} costs {cost} with {worst['allocator']}"
 
 
-def _most_wasteful(rows: list[Row]) -> Row:
-    """By bytes and by share together: the share alone would always pick a request of 1 B."""
-    return max(rows, key=lambda row: (row["cost_bytes"] - row["size_bytes"]) * row["wasted_share"])
-
-
-def _flat_sentence(rows: list[Row]) -> str:
-    # The ratio is rounded, so that the first allocator stands for those that are about as bad.
-    worst = max(rows, key=lambda row: round(row["many_bytes"] / max(1, row["flat_bytes"])))
+def _many_against_flat(rows: list[Row]) -> str:
+    worst = max(rows, key=lambda row: row["many_bytes"] / max(1, row["flat_bytes"]))
     return (
         f"With {worst['allocator']}, {worst['count']:,} blocks of {exact_size(worst['size_bytes'])} cost "
-        f"{format_size(worst['many_bytes'])}; one flat allocation costs {format_size(worst['flat_bytes'])}"
+        f"{format_size(worst['many_bytes'])}, and one flat allocation costs {format_size(worst['flat_bytes'])}"
     )
 
 
-# The plots
-
-
 def staircase(sweep: DataFrame, ax: Axes) -> Axes:
-    """With a linear close-up of the first few pages under the diagonal, where no cost can lie."""
-    _draw_steps(sweep, ax)
-    byte_axis(ax, "x", log=True)
-    byte_axis(ax, "y", log=True)
+    """Draw cost against size, with a close-up of the first few pages under the diagonal, where no cost can lie."""
+    _draw_steps(sweep, ax, log=True, ticks=7)
     page = sweep.step_bytes.iloc[0]
     if sweep.size_bytes[sweep.size_bytes.between(page / 2, 4 * page)].nunique() >= CLOSE_UP_POINTS:
         ax.set_xlim(ax.get_ylim())  # the diagonal then runs from corner to corner
         close_up = ax.inset_axes((0.64, 0.08, 0.35, 0.36), xlim=(0, 3.2 * page), ylim=(0, 4.2 * page))
-        _draw_steps(sweep, close_up)
-        byte_axis(close_up, "x", ticks=4)
-        byte_axis(close_up, "y", ticks=5)
+        _draw_steps(sweep, close_up, log=False, ticks=5)
         close_up.tick_params(labelsize=7.5)
-        close_up.set_title("close up, linear", fontsize=9)
-    worst = _most_wasteful(sweep.to_dict("records"))
-    title = f"A request of {exact_size(worst['size_bytes'])} costs {format_size(worst['cost_bytes'])}"
-    return finish(ax, f"{title} with {worst['allocator']}", "requested size", "cost of each block", "both")
+        close_up.set_title("close-up, linear", fontsize=9)
+    return finish(ax, _most_wasteful(sweep.to_dict("records")), "requested size", "cost of each block", "both")
 
 
-def _draw_steps(sweep: DataFrame, ax: Axes) -> None:
-    """The first allocator lies on top, so the others show where they differ."""
+def _draw_steps(sweep: DataFrame, ax: Axes, log: bool, ticks: int) -> None:
+    """The first allocator lies on top, so the others show where they differ from it."""
     ends = [sweep.size_bytes.min() / 2, 2 * sweep.size_bytes.max()]
-    dot = 5 if sweep.size_bytes.nunique() < CLOSE_UP_POINTS else 2.5
     ax.plot(ends, ends, ":", color=GREY, label="no waste")
-    for index, (allocator, rows) in enumerate(sweep.groupby("allocator", sort=False)):
-        width = 1.8 if index == 0 else 1.1
-        style = {
-            "color": ALLOCATORS[allocator].colour,
-            "linewidth": width,
-            "markersize": dot * width,
-            "zorder": 20 - index,
-        }
-        ax.plot(rows.size_bytes, rows.cost_bytes, ".-", label=allocator, **style)
+    for index, (allocator, colour) in enumerate(colours_for(sweep.allocator).items()):
+        rows = sweep[sweep.allocator == allocator]
+        ax.plot(rows.size_bytes, rows.cost_bytes, ".-", color=colour, label=allocator, ms=4, zorder=100 - index)
+    byte_axis(ax, "x", log, ticks)
+    byte_axis(ax, "y", log, ticks)
 
 
 def waste(sweep: DataFrame, ax: Axes) -> Axes:
-    """A band for each allocator, as their lines would hide one another."""
+    """Draw a band for each allocator, as their lines would hide one another."""
     full = 0.7  # the height of 100%, where bands are 1 apart
-    groups = list(sweep.groupby("allocator", sort=False))
     ticks: dict[float, str] = {}
-    for band, (allocator, rows) in enumerate(reversed(groups)):
-        colour = ALLOCATORS[allocator].colour
+    for band, (allocator, colour) in enumerate(reversed(colours_for(sweep.allocator).items())):
+        rows = sweep[sweep.allocator == allocator]
         tops = band + full * rows.wasted_share
         ax.fill_between(rows.size_bytes, band, tops, color=colour, alpha=0.3, linewidth=0)
         ax.plot(rows.size_bytes, tops, ".-", color=colour, linewidth=1, markersize=4)
         ax.text(1.01, band + full / 2, allocator, transform=ax.get_yaxis_transform(), va="center", fontsize=9)
         ticks |= {band: "0%", band + full / 2: "50%", band + full: "100%"}
     ax.set_yticks(list(ticks), list(ticks.values()), fontsize=8)
-    ax.set_ylim(-0.05, len(groups) - 0.2)
     byte_axis(ax, "x", log=True)
-    wasteful = sweep.size_bytes[sweep.wasted_share >= 0.25]
+    wasteful = sweep.size_bytes[sweep.wasted_share >= WASTEFUL]
     subject = f"Requests up to {format_size(wasteful.max())} can waste" if len(wasteful) else "No request wastes"
-    return finish(ax, f"{subject} a quarter or more of their cost", "requested size", "wasted share", "both")
+    return finish(ax, f"{subject} a quarter of the cost or more", "requested size", "wasted share", "both")
 
 
 def flat(table: DataFrame, ax: Axes) -> Axes:
     rows = table.set_index("allocator")
     grouped_bars(ax, {"many blocks": dict(rows.many_bytes), "one flat block": dict(rows.flat_bytes)}, [ORANGE, BLUE])
     byte_axis(ax, "x")
-    return finish(ax, _flat_sentence(table.to_dict("records")), "cost", grid="x")
+    return finish(ax, _many_against_flat(table.to_dict("records")), "cost", grid="x")
 
 
 def staircases(runs: Runs, ax: Axes) -> Axes:
-    """Allocators of one run that cost the same at every size that both have share a line."""
+    """Draw several runs. Within one, allocators with the same costs share a line."""
     styles = zip(cycle(SERIES), cycle(MARKERS[:-1]))
     for label, sweep in runs.items():
-        costs = sweep.pivot(index="size_bytes", columns="allocator", values="cost_bytes")
-        for allocators in _alike(costs[sweep.allocator.unique()]):
+        lines: dict[tuple[tuple[int, ...], ...], list[str]] = {}
+        for allocator, rows in sweep.groupby("allocator", sort=False):
+            lines.setdefault((tuple(rows.size_bytes), tuple(rows.cost_bytes)), []).append(allocator)
+        for points, allocators in lines.items():
             colour, marker = next(styles)
-            line = costs[allocators].max(axis="columns").dropna()
-            style = {"color": colour, "marker": marker, "markersize": 4, "fillstyle": "none", "linewidth": 1}
-            ax.plot(line.index, line, label=f"{', '.join(allocators)}: {label}", **style)
+            name = f"{', '.join(allocators)}: {label}"
+            ax.plot(*points, label=name, color=colour, marker=marker, markersize=4, fillstyle="none", linewidth=1)
     byte_axis(ax, "x", log=True)
     byte_axis(ax, "y", log=True)
-    worst = _most_wasteful([row for sweep in runs.values() for row in sweep.to_dict("records")])
-    title = f"A request of {exact_size(worst['size_bytes'])} can cost {format_size(worst['cost_bytes'])}"
-    return finish(ax, title, "requested size", "cost of each block", "both")
-
-
-def _alike(costs: DataFrame) -> list[list[str]]:
-    """The columns, in groups that agree wherever they have a value."""
-    groups: list[list[str]] = []
-    for allocator in costs:
-        for group in groups:
-            together = costs[[*group, allocator]]
-            if together.min(axis="columns").equals(together.max(axis="columns")):
-                group.append(allocator)
-                break
-        else:
-            groups.append([allocator])
-    return groups
+    title = _most_wasteful([row for sweep in runs.values() for row in sweep.to_dict("records")])
+    return finish(ax, f"{title}, at worst", "requested size", "cost of each block", "both")
 
 
 EXPERIMENT = Experiment(
@@ -293,4 +273,6 @@ EXPERIMENT = Experiment(
         "flat": Plot(flat, ["flat"], lambda table: bars_height(2 * len(table))),
     },
     overlay=Overlay(staircases, "sweep"),
+    processes=0,
 )
+allocation_sweep = public_function(EXPERIMENT)

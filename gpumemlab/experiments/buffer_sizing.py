@@ -1,30 +1,28 @@
-"""Four ways to size work buffers, raced on the same data."""
+"""Four ways to size work buffers, compared beside the same data."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Unpack
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from ..device.base import Device
-from ..device.session import Session
-from ..device.steps.filling import measure_regions
-from ..device.steps.holding import Holding, steady
-from ..device.steps.rules import measure_rules
+from ..device.handle import GPU
+from ..device.probes.largest import measure_regions
+from ..device.probes.rules import measure_rules
+from ..device.sharing import retry_if_disturbed
+from ..device.workers import Session
 from ..model.packing import pack
 from ..model.rules import Rules
 from ..model.schema import Listed, PositiveSize
+from ..model.search import largest
 from ..model.sizes import KiB, format_size
 from ..plots.marks import Series, bars_height, finish, grouped_bars, share_axis
-from ..plots.text import counted
-from .common.parameters import Amounts, Common, Parameters
-from .definition import Experiment, Measurement, Overlay, Plot, Row, Runs
-from .overlay import share_bars, span
-from .plan.sizing import largest_n
-from .result import Result, run
+from ..plots.text import Row, counted
+from .definition import Experiment, Measurement, Parameters, Plot
+from .overlay import bars_overlay
+from .result import public_function
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,15 +36,15 @@ CODE = """\
 // They lie in one allocation, which cudaFree(buffers[0]) frees. keep_free is for what is loaded later, such as kernels.
 size_t allocate_work_buffers(const size_t* item_bytes, int count, void** buffers, size_t keep_free = 0) {
     const size_t align = 256;
-    size_t per_item = 0, room = 0, total = 0;
+    size_t per_item = 0, free_bytes = 0, total_bytes = 0;
     for (int i = 0; i < count; i++) per_item += item_bytes[i];
-    if (per_item == 0 || cudaMemGetInfo(&room, &total) != cudaSuccess) return 0;
+    if (per_item == 0 || cudaMemGetInfo(&free_bytes, &total_bytes) != cudaSuccess) return 0;
 
-    // No block can have all that is free, so step down by a thousandth. A refusal is quick, and harms nothing.
-    const size_t step = room / 1000 + 256 * 1024;
+    // No block can have all that is free, so step down by a thousandth. A failed call is quick and harmless.
+    const size_t step = free_bytes / 1000 + 256 * 1024;
     const size_t padding = count * align;
-    for (size_t spare = keep_free + step; spare + padding + per_item <= room; spare += step) {
-        const size_t n = (room - spare - padding) / per_item;
+    for (size_t spare = keep_free + step; spare + padding + per_item <= free_bytes; spare += step) {
+        const size_t n = (free_bytes - spare - padding) / per_item;
         void* block = nullptr;
         if (cudaMalloc(&block, n * per_item + padding) == cudaSuccess) {
             size_t offset = 0;
@@ -71,134 +69,101 @@ class SizingParameters(Parameters):
     )
 
 
-def buffer_sizing(
-    device: object = "auto",
-    *,
-    data_sizes: Amounts = (),
-    item_sizes: Amounts = "4 KiB, 4 KiB, 4 KiB, 12",
-    **common: Unpack[Common],
-) -> Result:
-    """How should work buffers be sized?
-
-    Beside each of `data_sizes` (by default 55%, 80% and 93% of the largest block), four strategies choose how many
-    items the buffers hold. `item_sizes` has each buffer's bytes per item.
-    """
-    return run(EXPERIMENT, device, data_sizes=data_sizes, item_sizes=item_sizes, **common)
+def try_in_turn(gpu: GPU, guesses: list[int], items: list[int]) -> Row:
+    """Try each n until all of its buffers fit, freeing them after each attempt."""
+    gpu.require_fill()
+    free = gpu.free_memory()
+    for failed, n in enumerate(guesses):
+        with gpu.scope(checked=False) as scope:
+            if n and all(scope.try_allocate(n * item) for item in items):
+                return {"n": n, "share_used": round(n * sum(items) / free, 6), "failed_attempts": failed}
+    return {"n": 0, "share_used": 0.0, "failed_attempts": len(guesses)}
 
 
-# The measurement
-
-
-def _shrinking(n: int, shrink: Callable[[int], int]) -> list[int]:
+def _shrinking(n: int, percent: int) -> list[int]:
     guesses = []
     while n:
         guesses.append(n)
-        n = shrink(n)
+        n = n * percent // 100
     return guesses
 
 
-def _planned(known: dict[str, Rules], regions: list[int], data: list[int], items: list[int]) -> int:
-    def price(n: int) -> tuple[int, bool]:
-        sizes = [*data, *(n * item for item in items)]
-        packed = pack(known, "malloc", regions, [(size, 1) for size in sizes])
-        return sum(packed.costs), packed.fits
+def _predicted(rules: Rules, regions: list[int], data: list[int], items: list[int]) -> int:
+    def fits(n: int) -> bool:
+        sizes = data + [n * item for item in items]
+        return pack({"malloc": rules}, "malloc", regions, [(size, 1) for size in sizes]).fits
 
-    return largest_n(price, sum(regions))
-
-
-def _race(device: Device, guesses: list[int], items: list[int]) -> Row:
-    """Try each n until one fits, freeing everything in between."""
-    failed = fitted = 0
-    device.require_fill()
-    with Holding(device, checked=False) as held:
-        for n in guesses:
-            if n and all(held.try_take(n * item) is not None for item in items):
-                fitted = n
-                break
-            failed += 1
-            held.clear()
-    share = fitted * sum(items) / max(1, held.start)
-    return {"n": fitted, "share_used": round(share, 6), "failed_attempts": failed}
+    return largest(fits)
 
 
-def _regions(device: Device, rules: Rules) -> list[int]:
-    regions, _ = measure_regions(device, rules)
+def _regions(gpu: GPU, rules: Rules) -> list[int]:
+    regions, _ = measure_regions(gpu, rules.page_bytes)
     return [region.size for region in regions] or [0]
 
 
-def _measure(device: Device, parameters: SizingParameters) -> Measurement:
-    found, items = Measurement(), parameters.item_sizes
-    known: dict[str, Rules] = {}
-    device.require_fill()
-    rules = measure_rules(device, "malloc", known)
-    regions = _regions(device, rules)
-    data_sizes = sorted(set(parameters.data_sizes) or {max(1, int(regions[0] * share)) for share in DATA_SHARES})
-    hopeful = device.startup.total_bytes // sum(items)  # a size chosen for the card, before the data was known
-    blocks: list[int] = []  # the data grows by blocks, since a driver is slow to hand out again what was just freed
-    with Holding(device, checked=False) as held:
-        for done, data in enumerate(data_sizes):
-            device.progress(done / len(data_sizes), f"racing beside {format_size(data)} of data")
-            with found.step(f"{format_size(data)} of data"):
-                missing = data - sum(map(rules.segment, blocks))
-                if missing > 0:
-                    held.take(missing)
-                    blocks.append(missing)
-                strategies = {
-                    "add-up": [device.free_memory() // sum(items)],
-                    "halve": _shrinking(hopeful, lambda n: n // 2),
-                    "shrink": _shrinking(hopeful, lambda n: n * 9 // 10),
-                    "plan": [_planned(known, regions, blocks, items)],
-                }
-                for name, guesses in strategies.items():
-                    outcome = steady(device, partial(_race, device, guesses, items))
-                    found.add("race", strategy=name, data_bytes=data, **outcome)
-    lost = None
-    with found.step("damage"):
-        lost = regions[0] - _regions(device, rules)[0]
-    for row in found.rows("race"):
-        row["largest_block_lost_bytes"] = lost  # over all the races, as measuring it after each would be slow
-    found.profile = {"allocators": known}
+def _measure(gpu: GPU, parameters: SizingParameters) -> Measurement:
+    gpu.require_fill()
+    found, items = Measurement(profile={"allocators": {}}), parameters.item_sizes
+    rules = measure_rules(gpu, "malloc", found.profile["allocators"])
+    regions = _regions(gpu, rules)
     if len(regions) > 1:
         found.advice.append(f"Use several allocations on this GPU: no block spans its {len(regions)} regions.")
+    data_sizes = sorted(set(parameters.data_sizes) or {max(1, int(regions[0] * share)) for share in DATA_SHARES})
+    hopeful = gpu.total_bytes // sum(items)  # an n chosen for the whole GPU, before the data was known
+
+    with gpu.scope(checked=False) as data:
+        for done, size in enumerate(data_sizes):
+            gpu.progress(done / len(data_sizes), f"sizing buffers beside {format_size(size)} of data")
+            with found.step(f"{format_size(size)} of data"):
+                # The data grows by a block, as a driver is slow to hand out again what was just freed.
+                missing = size - sum(rules.segment(block.size) for block in data.blocks)
+                if missing > 0:
+                    data.allocate(missing)
+                strategies = {
+                    "add-up": [gpu.free_memory() // sum(items)],
+                    "halve": _shrinking(hopeful, 50),
+                    "shrink": _shrinking(hopeful, 90),
+                    "plan": [_predicted(rules, regions, [block.size for block in data.blocks], items)],
+                }
+                for name, guesses in strategies.items():
+                    outcome = retry_if_disturbed(gpu, partial(try_in_turn, gpu, guesses, items))
+                    found.add("race", strategy=name, data_bytes=size, **outcome, largest_block_lost_bytes=None)
+
+    with found.step("damage"):  # once for all attempts, as finding the largest block is slow
+        lost = regions[0] - _regions(gpu, rules)[0]
+        for row in found.rows("race"):
+            row["largest_block_lost_bytes"] = lost
+        found.summary.append(
+            f"The failed attempts fragmented this GPU: its largest block shrank by {lost:,} B."
+            if lost > 0
+            else "The failed attempts left the largest block as it was, so no reset is needed."
+        )
     return found
 
 
 def measure(session: Session, parameters: SizingParameters) -> Measurement:
-    found = session.fresh(_measure, parameters)
+    found = session.run(_measure, parameters)
     for name in dict.fromkeys(row["strategy"] for row in found.rows("race")):
         rows = found.rows("race", strategy=name)
-        share = fmean(row["share_used"] for row in rows)
-        failed = sum(row["failed_attempts"] for row in rows)
-        found.findings[name] = {"share_used": round(share, 6), "failed_attempts": failed}
-        found.summary.append(
-            f"{name} used {share:.2%} of the memory that the data left, with {counted(failed, 'failed attempt')} "
-            f"over {counted(len(rows), 'data size')}."
-        )
+        found.findings[name] = {
+            "share_used": round(fmean(row["share_used"] for row in rows), 6),
+            "failed_attempts": sum(row["failed_attempts"] for row in rows),
+        }
     found.require_findings()
-    found.summary += _damage(found.rows("race"))
+    ranking = sorted(found.findings.items(), key=lambda item: (-item[1]["share_used"], item[1]["failed_attempts"]))
+    best, *others = (
+        f"{name} uses {figures['share_used']:.2%} of the memory that the data leaves, "
+        f"with {counted(figures['failed_attempts'], 'failed attempt')}."
+        for name, figures in ranking
+    )
+    found.summary = [f"Of the four strategies the best is {ranking[0][0]}: {best}", *others, *found.summary]
     found.advice += [
-        "List your buffers in a plan file and ask gpumemlab plan for n; where nobody can list them, use gpumemlab.fit.",
-        "If you do retry, free every buffer of the failed attempt first.",
+        "List your buffers in a plan file and ask `gpumemlab plan` for n. If they cannot be listed, use gpumemlab.fit.",
+        "If you do retry, first free every buffer of the failed attempt.",
         "In CUDA C++, this function sizes the buffers at run time, on whatever GPU it finds.",
     ]
     found.code = CODE
     return found
-
-
-def _damage(race: list[Row]) -> list[str]:
-    lost = race[-1]["largest_block_lost_bytes"]
-    if lost is None:
-        return []
-    if lost > 0:
-        return [f"Retrying fragmented this GPU: its largest block shrank by {lost:,} B."]
-    attempts = counted(sum(row["failed_attempts"] for row in race), "failed attempt")
-    return [
-        f"Retrying did not fragment the GPU, and no reset is needed: after {attempts}, its largest block had not lost "
-        "a byte."
-    ]
-
-
-# The plots
 
 
 def _by_data_size(race: DataFrame, column: str) -> Series:
@@ -208,12 +173,16 @@ def _by_data_size(race: DataFrame, column: str) -> Series:
     }
 
 
+def _mean_shares(race: DataFrame) -> dict[str, float]:
+    """Return the strategies' mean shares, best first."""
+    return dict(race.groupby("strategy").share_used.mean().sort_values(ascending=False))
+
+
 def share_used(race: DataFrame, ax: Axes) -> Axes:
     grouped_bars(ax, _by_data_size(race, "share_used"), label="{:.2%}".format)
     share_axis(ax, "x")
-    means = race.groupby("strategy").share_used.mean()
-    title = f"Of what the data leaves, {means.idxmax()} uses {means.max():.2%} and halve {means['halve']:.0%}"
-    return finish(ax, title, "share used", grid="x")
+    best, share = next(iter(_mean_shares(race).items()))
+    return finish(ax, f"The best strategy, {best}, uses {share:.2%} of what the data leaves", "share used", grid="x")
 
 
 def failed_attempts(race: DataFrame, ax: Axes) -> Axes:
@@ -222,12 +191,6 @@ def failed_attempts(race: DataFrame, ax: Axes) -> Axes:
     sums = race.groupby("strategy").failed_attempts.sum()
     title = f"In all, {sums.idxmax()} fails {counted(sums.max(), 'time')} and {sums.idxmin()} {sums.min()}"
     return finish(ax, title, "failed attempts", grid="x")
-
-
-def mean_shares(runs: Runs, ax: Axes) -> Axes:
-    series = {label: dict(race.groupby("strategy", sort=False).share_used.mean()) for label, race in runs.items()}
-    best = span([max(shares.values()) for shares in series.values()], "{:.1%}".format)
-    return share_bars(ax, series, f"The best strategy uses {best} of what the data leaves", "mean share used")
 
 
 EXPERIMENT = Experiment(
@@ -239,5 +202,8 @@ EXPERIMENT = Experiment(
         "share-used": Plot(share_used, ["race"], lambda race: bars_height(len(race))),
         "failed-attempts": Plot(failed_attempts, ["race"], lambda race: bars_height(len(race))),
     },
-    overlay=Overlay(mean_shares, "race"),
+    overlay=bars_overlay(
+        "race", _mean_shares, "The {first} strategy uses {span} of what the data leaves", "mean share used", shares=True
+    ),
 )
+buffer_sizing = public_function(EXPERIMENT)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..model.sizes import format_size
 from ..plots.colours import SERIES
-from ..plots.marks import Series, bars_height, byte_axis, finish, grouped_bars, share_axis
+from ..plots.marks import bars_height, byte_axis, finish, grouped_bars, share_axis
+from ..plots.text import percent
 from . import NAMES, find
+from .definition import Overlay, Runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,70 +21,65 @@ if TYPE_CHECKING:
     from ..results.results import Bundle
 
 MAX_RUNS = len(SERIES)
-LABEL_COLUMNS, LEGEND_COLUMNS = 80, 28
-LEGEND_LINE_INCHES = 0.19
+LABEL_COLUMNS = 80
+LEGEND_COLUMNS = 28
 
 
 def overlay(experiment: str, runs: Sequence[tuple[str, Bundle]], allocators: Collection[str] = ()) -> Picture | None:
-    """The first MAX_RUNS of the runs, by their labels; None where there is nothing to draw."""
+    """Draw the first MAX_RUNS of the labelled runs. Return None if there is nothing to draw."""
     from ..plots.style import Picture
 
-    plot = find(experiment).overlay if experiment in NAMES else None
-    if not plot:
+    if experiment not in NAMES:
         return None
+    plot = find(experiment).overlay
     tables: dict[str, DataFrame] = {}
-    source = ""
-    for number, (label, bundle) in enumerate(runs, 1):
+    for number, (label, bundle) in enumerate(runs[:MAX_RUNS], 1):
         if plot.table not in bundle.record.tables:
             continue
-        if len(tables) == MAX_RUNS:
-            source = f"The first {MAX_RUNS} of {len(runs)} runs"
-            break
         table = bundle.table(plot.table)
         if allocators and "allocator" in table:
             table = table[table.allocator.isin(allocators)]
         name = f"{label[:LABEL_COLUMNS].strip()} ({bundle.record.origin})"
-        if name in tables:
-            name += f", run {number}"
         if len(table):
-            tables[name] = table
+            tables[f"{name}, run {number}" if name in tables else name] = table
     if not tables:
         return None
-    picture = Picture(source)
-    _make_room_for_legend(picture, plot.draw(tables, picture.axes[0]))
+
+    picture = Picture(f"The first {MAX_RUNS} of {len(runs)} runs" if len(runs) > MAX_RUNS else "")
+    legend_lines = 0
+    for text in plot.draw(tables, picture.axes[0]).get_legend().get_texts():
+        lines = textwrap.wrap(text.get_text(), LEGEND_COLUMNS)
+        text.set_text("\n".join(lines))
+        legend_lines += len(lines)
+    picture.set_figheight(max(picture.get_figheight(), bars_height(legend_lines)))
     return picture
 
 
-def _make_room_for_legend(picture: Picture, ax: Axes) -> None:
-    legend = ax.get_legend()
-    lines = 0
-    for text in legend.get_texts() if legend else []:
-        wrapped = textwrap.wrap(text.get_text(), LEGEND_COLUMNS)
-        text.set_text("\n".join(wrapped))
-        lines += len(wrapped)
-    picture.set_figheight(max(picture.get_figheight(), 1.3 + LEGEND_LINE_INCHES * lines))
+def bars_overlay(
+    table: str, bars: Callable[[DataFrame], Mapping[str, float]], title: str, meaning: str, shares: bool = False
+) -> Overlay:
+    """Return an overlay of the sizes or shares that `bars` takes from each run's table.
+
+    In the title, {first} is the name of the first bar and {span} is its range over the runs.
+    """
+    label = percent if shares else format_size
+
+    def draw(runs: Runs, ax: Axes) -> Axes:
+        series = {run: bars(rows) for run, rows in runs.items()}
+        names = [name for values in series.values() for name in values]
+        grouped_bars(ax, series, label=label)
+        if shares:
+            share_axis(ax, "x")
+        else:
+            byte_axis(ax, "x", ticks=5)
+        ax.figure.set_figheight(bars_height(len(names)))
+        firsts = [values[names[0]] for values in series.values() if names[0] in values]
+        return finish(ax, title.format(first=names[0], span=span(firsts, label)), meaning, grid="x")
+
+    return Overlay(draw, table)
 
 
-def size_bars(ax: Axes, series: Series, title: str, meaning: str) -> Axes:
-    """An overlay of sizes: a series for each run."""
-    _bars(ax, series, format_size)
-    byte_axis(ax, "x", ticks=5)
-    return finish(ax, title, meaning, grid="x")
-
-
-def share_bars(ax: Axes, series: Series, title: str, meaning: str) -> Axes:
-    """An overlay of shares: a series for each run."""
-    _bars(ax, series, "{:.1%}".format)
-    share_axis(ax, "x")
-    return finish(ax, title, meaning, grid="x")
-
-
-def _bars(ax: Axes, series: Series, label: Callable[[float], str]) -> None:
-    grouped_bars(ax, series, label=label)
-    ax.figure.set_figheight(bars_height(sum(map(len, series.values()))))
-
-
-def span(values: Collection[float], shown: Callable[[float], str] = format_size) -> str:
-    """`2 MiB to 4 MiB`, or `2 MiB` where they agree."""
+def span(values: Collection[float], shown: Callable[[float], str]) -> str:
+    """Return `2 MiB to 4 MiB`, or `2 MiB` if the values agree."""
     low, high = shown(min(values)), shown(max(values))
     return low if low == high else f"{low} to {high}"
