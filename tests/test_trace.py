@@ -1,7 +1,9 @@
-"""`trace`, with the real recorder in programs that are linked to a stand-in for the driver and CUPTI."""
+"""`trace`, with the real recorder in programs that are linked to a stand-in for the driver, CUPTI and NVML."""
 
+import _ctypes
 import csv
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -9,10 +11,10 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
-from support import TESTS, cli, start, wait_for
+from support import DATA, TESTS, cli, script, start, wait_for
 
 import gpumemlab
-from gpumemlab.programs.record import injection
+from gpumemlab.programs.record import launch
 from gpumemlab.programs.record.lines import function_name
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tracing needs Linux")
@@ -21,7 +23,8 @@ MiB = 1 << 20
 INCLUDES = "".join(
     f"#include <{name}.h>\n" for name in ["cuda", "pthread", "signal", "stdio", "sys/wait", "sys/resource", "unistd"]
 )
-MAIN = "CUdeviceptr a, b;\nint main(int count, char **words) {{ cuInit(0);\n{}\n}}\n"
+CONTEXT_BYTES, DRIVER_BYTES = 66 * MiB, 10 * MiB  # the stand-in's
+MAIN = "CUdeviceptr a, b; int cudaLaunchStandIn(const char *, size_t, size_t, int);\nint main(int count, char **words) {{ cuInit(0);\n{}\n}}\n"
 
 
 class Toolchain:
@@ -30,6 +33,7 @@ class Toolchain:
         self.headers = distribution("nvidia-cuda-cupti").locate_file("nvidia/cu13/include")
         self.compile(TESTS / "stand_in" / "driver.c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", self.driver)
         (folder / "libcupti.so.13").symlink_to(self.driver)
+        (folder / "libnvidia-ml.so.1").symlink_to(self.driver)
 
     def compile(self, *words):
         subprocess.run(["gcc", f"-I{self.headers}", *words], check=True)
@@ -50,6 +54,7 @@ def toolchain(tmp_path_factory):
 def on_the_stand_in(own_home, toolchain, tmp_path, monkeypatch):
     monkeypatch.setenv("GPUMEMLAB_CUPTI", str(toolchain.folder / "libcupti.so.13"))
     monkeypatch.setenv("GPUMEMLAB_HOME", str(toolchain.folder / "home"))  # so that the recorder is built once
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(toolchain.folder))
     monkeypatch.chdir(tmp_path)
 
 
@@ -60,7 +65,8 @@ def build(toolchain):
 
 def rows(path, *columns):
     with open(path, newline="") as file:
-        return [" ".join(row.get(column) or "-" for column in columns) for row in csv.DictReader(file)]
+        events = [row for row in csv.DictReader(file) if row["op"] != "account"]
+    return [" ".join(row.get(column) or "-" for column in columns) for row in events]
 
 
 def traced_rows(program, *columns):
@@ -69,24 +75,24 @@ def traced_rows(program, *columns):
 
 
 def test_every_kind_of_call_is_recorded_with_its_line_stream_and_gpu(build):
-    body = """size_t pitch; CUmemAllocationProp kind = {.location = {CU_MEM_LOCATION_TYPE_DEVICE, 1}};
+    body = """size_t pitch; CUmemAllocationProp kind = {.location = {CU_MEM_LOCATION_TYPE_DEVICE, 1}}; CUmemoryPool pool;
     cuMemAlloc(&a, 100);
     cuMemAllocPitch(&b, &pitch, 1000, 10, 4);
     cuMemAllocManaged(&b, 300, CU_MEM_ATTACH_GLOBAL);
     cuMemAllocAsync(&b, 400, (CUstream)0x7000);
     cuMemFreeAsync(b, (CUstream)0x7000);
-    cuMemAllocFromPoolAsync(&b, 500, (CUmemoryPool)1, (CUstream)0x6000);
+    cuMemGetDefaultMemPool(&pool, &kind.location, 1); cuMemAllocFromPoolAsync(&b, 500, pool, (CUstream)0x6000);
     cuMemCreate(&b, 2 << 20, &kind, 0);
     cuMemRelease(b);
     cuMemAlloc(&b, 1L << 40);
-    cuCtxSetCurrent((CUcontext)1); cuMemFree(a);"""
+    cuDevicePrimaryCtxRetain(0, 1); cuMemFree(a);"""
     assert traced_rows(build(body), "gpu", "op", "size", "allocator", "stream", "where", "free") == [
         "0 alloc 100 malloc 0 app.c:11 -",
         "0 alloc 10240 malloc 0 app.c:12 -",
         "0 alloc 300 managed 0 app.c:13 -",
         "0 alloc 400 async 1 app.c:14 -",
         "0 free 400 - - - -",
-        f"0 refused {1 << 40} malloc 0 app.c:19 {(1 << 30) - 10640}",
+        f"0 refused {1 << 40} malloc 0 app.c:19 {(1 << 30) - DRIVER_BYTES - CONTEXT_BYTES - 2 * MiB}",
         "0 free 100 - - - -",
         "1 alloc 500 async 2 app.c:16 -",
         f"1 alloc {2 * MiB} virtual 0 app.c:17 -",
@@ -114,19 +120,103 @@ def test_virtual_memory_lasts_until_its_last_handle_and_mapping_are_gone(build):
 
 def test_a_reset_frees_blocks_and_hides_no_leak(build):
     body = """cuMemAlloc(&a, 1024);
-    cuDevicePrimaryCtxReset(0); cuMemAlloc(&a, 2048);
+    cuDevicePrimaryCtxReset(0); cuDevicePrimaryCtxRetain(0, 0); cuMemAlloc(&a, 2048);
     cuDevicePrimaryCtxReset(0);"""
     traced = gpumemlab.trace(build(body))
     assert rows(traced.files[0], "op", "size") == ["alloc 1024", "free 1024", "alloc 2048"]
-    assert "app.c:10 never freed 1 KiB, which a reset" in repr(traced)
+    assert any("app.c:10" in note and "1 KiB" in note and "reset" in note for note in traced.notes)
+    assert account(traced) == {"context": CONTEXT_BYTES, "allocations": 2048, "waste": 2 * MiB - 2048}
 
 
-def test_the_answer_says_what_it_leaves_out(build):
-    traced = gpumemlab.trace(build("CUarray array; cuArrayCreate(&array, 0); cuMemAlloc(&a, 1);"))
-    assert "Left out: 1 CUDA array or graph allocation from app.c:10" in repr(traced)
+def account(traced):
+    """As it was stored."""
+    found = gpumemlab.cost(traced.files[0], device="sim:h100").to_dict()
+    assert found["process_peak_bytes"] == (sum(found["account"].values()) if found["account"] else None)
+    return found["account"]
 
 
-def test_the_verdict_names_waste_leaks_and_refusals_and_the_program_keeps_its_streams(build):
+def places(traced):
+    return {row.cause: row.where for row in gpumemlab.read_trace(traced.files[0]).account}
+
+
+HIDDEN = """CUarray first, second; CUstream stream; cuMemAlloc(&a, 3 << 20);
+cuCtxSetLimit(CU_LIMIT_MALLOC_HEAP_SIZE, 40 << 20); cudaLaunchStandIn("_Z4deepPfi", 30 << 20, 17 << 10, 0);
+cudaLaunchStandIn("_ZN4grid5innerIfEEvv", 0, 0, 1);
+cuArrayCreate(&first, &(CUDA_ARRAY_DESCRIPTOR){.Width = 20 << 20});
+cuArrayCreate(&second, &(CUDA_ARRAY_DESCRIPTOR){.Width = 6 << 20}); cuArrayDestroy(first);
+cuStreamCreate(&stream, 0);
+cuStreamBeginCapture(stream, 0); cuMemAllocAsync(&b, 50 << 20, stream); cuStreamEndCapture(stream, 0);
+cuGraphAddNode(0, 0, 0, 0, 0, &(CUgraphNodeParams){.alloc.bytesize = 10 << 20}); cuGraphLaunch(0, stream);
+cuMemcpyHtoD(0, 0, 4 << 20);
+cuMemFree(a);"""
+HIDDEN_MIB = {"context": 66, "allocations": 3, "waste": 1, "modules": 30, "stacks": 128, "heap": 40, "arrays": 6}
+HIDDEN_MIB |= {"streams": 2, "graphs": 60, "unexplained": 4}
+
+
+@pytest.mark.parametrize("beside", ["", "NEIGHBOUR", "NEIGHBOUR CONTAINER", "TWIN"])
+def test_the_account_has_each_cause_with_its_line_and_none_of_a_neighbours_memory(build, monkeypatch, beside):
+    for name in beside.split():
+        monkeypatch.setenv(f"STAND_IN_{name}", "1")
+    traced = gpumemlab.trace(build(HIDDEN))
+    assert account(traced) == {cause: size * MiB for cause, size in HIDDEN_MIB.items()}
+    assert places(traced) == {
+        "context": "app.c:9",
+        "allocations": "app.c:10",
+        "waste": "app.c:10",
+        "modules": "deep at app.c:11",
+        "stacks": "deep at app.c:11",
+        "heap": "grid::inner at app.c:12",
+        "arrays": "app.c:14",
+        "streams": "app.c:15",
+        "graphs": "app.c:17",
+        "unexplained": "cuMemcpyHtoD_v2 at app.c:18",
+    }
+    assert "340 MiB" in repr(traced).splitlines()[0] and "cudaLimitStackSize" in repr(traced)
+    assert rows(traced.files[0], "op", "size") == [f"alloc {3 * MiB}", f"free {3 * MiB}"]
+
+
+@pytest.mark.parametrize("trouble", ["NO_NVML", "CONTAINER TWIN"])
+def test_memory_that_cannot_be_told_from_a_neighbours_is_not_guessed(build, monkeypatch, trouble):
+    for name in trouble.split():
+        monkeypatch.setenv(f"STAND_IN_{name}", "1")
+    traced = gpumemlab.trace(build(HIDDEN))
+    assert not account(traced)
+    assert "cannot tell" in repr(traced).splitlines()[0].lower()
+
+
+def test_the_account_counts_in_the_memory_that_a_gpu_needs(build):
+    [path] = gpumemlab.trace(build(HIDDEN)).files
+    overhead = gpumemlab.cost(path, device="sim:h100", gpu_memory="2GiB").overhead_bytes
+    assert 336 * MiB < overhead <= (336 + 481) * MiB
+    assert gpumemlab.cost(path, device="sim:h100", gpu_memory=overhead + 4 * MiB).fits
+    assert not gpumemlab.cost(path, device="sim:h100", gpu_memory=overhead + 2 * MiB).fits
+
+
+def test_a_program_with_no_allocation_has_an_account_and_its_failed_launch_leads(build):
+    traced = gpumemlab.trace(build('cuCtxSetLimit(0, 2048); cudaLaunchStandIn("_Z4deepv", 0, 1 << 20, 0);'))
+    assert account(traced) == {"context": CONTEXT_BYTES, "stacks": 8 * MiB}
+    first_line = repr(gpumemlab.cost(traced.files[0], device="sim:h100")).splitlines()[0]
+    assert "Out of memory" in first_line and "deep at app.c:10" in first_line
+
+
+def test_only_pools_on_a_gpu_count_as_its_memory(build):
+    body = """CUmemoryPool host, managed; cuDevicePrimaryCtxRetain(0, 1);
+    cuMemPoolCreate(&host, &(CUmemPoolProps){CU_MEM_ALLOCATION_TYPE_PINNED, .location = {CU_MEM_LOCATION_TYPE_HOST_NUMA}});
+    cuMemGetDefaultMemPool(&managed, &(CUmemLocation){CU_MEM_LOCATION_TYPE_DEVICE, 1}, CU_MEM_ALLOCATION_TYPE_MANAGED);
+    cuMemAllocFromPoolAsync(&a, 100 << 20, host, 0); cuMemAllocFromPoolAsync(&a, 200 << 20, managed, 0);
+    CUmemLocation domain = {CU_MEM_LOCATION_TYPE_DEVICE_LOCALITY_DOMAIN, .localized = {1, 3}};
+    cuMemCreate(&a, 2 << 20, &(CUmemAllocationProp){.location = domain}, 0);"""
+    traced = gpumemlab.trace(build(body))
+    assert rows(traced.files[0], "gpu", "allocator", "size") == [f"1 managed {200 * MiB}", f"1 virtual {2 * MiB}"]
+    assert gpumemlab.cost(traced.files[0], device="sim:h100", gpu=1).process_peak_bytes == CONTEXT_BYTES + 2 * MiB
+
+
+def test_a_trace_that_the_release_stored_opens():
+    found = gpumemlab.cost(DATA / "programs" / "released-trace.csv", device="sim:h100").to_dict()
+    assert (found["requested_peak_bytes"], found["process_peak_bytes"]) == (3 * MiB + 400, None)
+
+
+def test_the_verdict_names_waste_unfreed_blocks_and_failures_and_the_program_keeps_its_streams(build):
     body = """static CUdeviceptr small[100000]; putchar(getchar()); fputs("own error\\n", stderr); puts(words[1]);
     for (int i = 0; i < 100000; i++) cuMemAlloc(&small[i], 400);
     cuMemAlloc(&a, 3 << 20);
@@ -137,17 +227,16 @@ def test_the_verdict_names_waste_leaks_and_refusals_and_the_program_keeps_its_st
     assert (done.returncode, done.stdout) == (7, "x--help\n")
     assert done.stderr.startswith("own error\n")
     said = done.stderr.splitlines()
-    assert any("app.c:11 makes 100,000 blocks of 400 B; one flat block saves 10 MiB" in line for line in said)
-    assert any("app.c:12" in line and "never freed" in line.lower() for line in said)
-    assert any("app.c:13" in line and "refused" in line for line in said)
+    assert any("app.c:11" in line and "100,000 blocks" in line for line in said)
+    assert [row["where"] for row in gpumemlab.cost("app.csv", device="sim:h100").never_freed] == ["app.c:12"]
+    assert any("app.c:13" in line and "1 TiB" in line for line in said)
     assert sorted(os.listdir()) == ["app", "app.c", "app.csv"]
 
 
 @pytest.mark.parametrize(("size", "cause"), [("2L << 30", "shortage"), ("-4096", "bad-size")])
-def test_a_refusal_gets_the_cause_that_explain_gives(build, size, cause):
+def test_a_failed_allocation_gets_the_cause_that_explain_gives(build, size, cause):
     traced = gpumemlab.trace(build(f"cuMemAlloc(&a, 1 << 20); cuMemAlloc(&b, {size});"))
-    assert gpumemlab.explain(traced.files[0]).cause == cause
-    assert repr(traced).splitlines()[1].startswith(f"Cause of the refusal: {cause}. ")
+    assert gpumemlab.explain(traced.files[0]).cause == traced.analysis.cause == cause
 
 
 def test_in_a_notebook_the_verdict_leads_and_names_stay_text(build):
@@ -157,7 +246,7 @@ def test_in_a_notebook_the_verdict_leads_and_names_stay_text(build):
     assert page.index("&lt;b&gt;.c:10") < page.index(str(traced.files[0]))
 
 
-def test_managed_blocks_replay_on_the_windows_card(build):
+def test_managed_blocks_replay_on_the_windows_gpu(build):
     traced = gpumemlab.trace(build("for (int i = 0; i < 1000; i++) cuMemAllocManaged(&a, 400, 1);"))
     assert gpumemlab.cost(traced.files[0], device="sim:rtx2070-windows").peak_bytes == 1000 * 65_536
 
@@ -180,7 +269,7 @@ def test_children_have_their_own_traces(build):
     traced = gpumemlab.trace(["sh", "-c", build(body)], out="both.csv")
     assert [rows(path, "op", "size") for path in traced.files] == [["alloc 111", "alloc 444"], ["alloc 22"]]
     assert traced.files[0] == Path("both.csv")
-    assert len(traced.verdicts) == 2
+    assert len(traced.analysis.gpus) == 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGKILL])
@@ -211,9 +300,9 @@ def test_events_outlive_a_kill_of_the_tracer_too(build):
         os.killpg(tracer.pid, signal.SIGKILL)
         tracer.stdout.read()
     [left] = Path().glob("*.recording")
-    (left / "mine.notes").touch()
+    (left / "mine.events").touch()
     assert traced_rows([left], "size", "where") == ["8 app.c:10"]
-    assert os.listdir(left) == ["mine.notes"]
+    assert os.listdir(left) == ["mine.events"]
 
 
 def test_a_process_that_outlives_the_command_keeps_its_events(build):
@@ -229,19 +318,22 @@ def test_a_process_that_outlives_the_command_keeps_its_events(build):
     assert traced_rows(list(Path().glob("*.recording")), "size") == ["8", "9"]
 
 
-def test_a_full_disk_stops_the_trace_but_not_the_program(build):
-    body = """signal(SIGXFSZ, SIG_IGN); setrlimit(RLIMIT_FSIZE, &(struct rlimit){300000, 300000});
-    for (int i = 0; i < 5000; i++) cuMemAlloc(&a, 8);"""
-    traced = gpumemlab.trace(build(body))
-    assert (traced.exit_code, len(rows(traced.files[0]))) == (0, 4096)
-    assert "traced only in part" in repr(traced)
+def test_a_limit_on_file_size_stops_the_trace_but_not_the_program(build):
+    build("for (int i = 0; i < 50000; i++) cuMemAlloc(&a, 8); return 3;")
+    traced = gpumemlab.trace(["bash", "-c", "ulimit -f 100; ./app"])
+    assert traced.exit_code == 3 and 1000 < len(rows(traced.files[0])) < 3000
+    assert "traced only in part" in repr(traced).splitlines()[0]
+
+    traced = gpumemlab.trace(["bash", "-c", "ulimit -f 0; ./app"])
+    assert (traced.exit_code, traced.files) == (3, [])
+    assert "not traced" in repr(traced)
 
 
 def test_the_trace_stops_at_the_limit(build, monkeypatch):
-    monkeypatch.setattr(injection, "MAX_EVENTS", 10)
-    traced = gpumemlab.trace(build("for (int i = 0; i < 20; i++) cuMemAlloc(&a, 8);"))
-    assert len(rows(traced.files[0])) == 10
-    assert "limit of 10 events" in repr(traced)
+    monkeypatch.setattr(launch, "MAX_EVENTS", 50)
+    traced = gpumemlab.trace(build("for (int i = 0; i < 100; i++) cuMemAlloc(&a, 8);"))
+    assert 30 < len(rows(traced.files[0])) < 50
+    assert "limit" in repr(traced).splitlines()[0]
 
 
 LIBRARY = """namespace thrust { namespace detail {
@@ -307,15 +399,34 @@ threading.Thread(target=take, args=[2]).start()
 """
 
 
-def test_a_python_program_is_blamed_at_its_own_lines(toolchain):
-    Path("job é.py").write_text(PYTHON.format("CDLL"))
+@pytest.mark.parametrize("loader", ["CDLL", "PyDLL"], ids=["without the GIL", "with the GIL"])
+def test_a_python_program_is_blamed_at_its_own_lines(toolchain, loader):
+    Path("job é.py").write_text(PYTHON.format(loader))
     [path] = gpumemlab.trace([sys.executable, "job é.py", toolchain.driver]).files
     assert rows(path, "size", "where") == ["1 job é.py:6", "2 job é.py:5"]
 
 
-def test_a_call_that_holds_the_gil_is_recorded_too(toolchain):
-    Path("job.py").write_text(PYTHON.format("PyDLL"))
-    assert traced_rows([sys.executable, "job.py", toolchain.driver], "size") == ["1", "2"]
+def test_no_finalizer_of_the_program_runs_on_another_thread(toolchain, capfd):
+    job = """
+import gc
+threads = []
+class Resource:
+    def __del__(self):
+        threads.append(threading.get_ident())
+def take_at(depth):
+    return take_at(depth - 1) if depth else take(100)
+gc.set_threshold(5)
+for turn in range(600):
+    resource = Resource()
+    resource.cycle = resource
+    take_at(turn % 7)
+del resource
+gc.collect()
+print(threads.count(threading.get_ident()), gc.isenabled())
+"""
+    Path("job.py").write_text(PYTHON.format("CDLL").rpartition("threading.Thread")[0] + job)
+    gpumemlab.trace([sys.executable, "job.py", toolchain.driver])
+    assert capfd.readouterr().out == "600 True\n"
 
 
 def test_a_lock_that_the_gils_holder_waits_for_is_no_deadlock(toolchain):
@@ -332,12 +443,29 @@ def test_a_lock_that_the_gils_holder_waits_for_is_no_deadlock(toolchain):
     assert rows("job.csv", "size", "where") == ["8 app.c:101"]
 
 
-def test_no_file_of_the_user_is_replaced(build):
+def test_only_an_earlier_trace_is_ever_replaced(build):
     program = build("cuMemAlloc(&a, 8);")
     assert gpumemlab.trace(program).files != gpumemlab.trace(program).files
-    for out in "app", "app.c", ".", "/dev/null":
+    assert gpumemlab.trace(program, "old.csv").files == gpumemlab.trace(program, "old.csv").files == [Path("old.csv")]
+    Path("data.csv").write_text("name,size\nbolt,4\n")
+    Path("model.pickle").write_bytes(pickle.dumps({"weights": [1, 2]}))
+    for out in "app", "app.c", ".", "/dev/null", "data.csv", "model.pickle":
         with pytest.raises(gpumemlab.InputError, match="cannot write the trace"):
-            gpumemlab.trace([program, "app.c"], out=out)
+            gpumemlab.trace(program, out=out)
+
+
+@pytest.mark.parametrize("words", [["./app", "log.csv"], ["./app", "--to=./log.csv"], ["sh", "-c", "./app >log.csv"]])
+def test_a_file_that_the_command_names_is_not_taken_for_the_trace(words):
+    with pytest.raises(gpumemlab.InputError, match="the command itself"):
+        gpumemlab.trace(words, out="log.csv")
+
+
+def test_the_programs_own_output_survives(build):
+    program = build('cuMemAlloc(&a, 8); fputs("results", fopen("mine.csv", "w"));')
+    [path] = gpumemlab.trace(program, out="mine.csv").files
+    assert (Path("mine.csv").read_text(), rows(path, "size")) == ("results", ["8"])
+    redirected = f"{sys.executable} -m gpumemlab trace --out log -- ./app > log"
+    assert subprocess.run(redirected, shell=True, capture_output=True).returncode == 2
 
 
 def test_a_program_that_never_used_cuda_gets_one_sentence():
@@ -352,6 +480,7 @@ def test_a_program_that_never_used_cuda_gets_one_sentence():
         ("STAND_IN_CUPTI_TAKEN", "1", "another profiler holds CUPTI"),
         ("STAND_IN_CUPTI_TOO_NEW", "1", "CUPTI does not start"),
         ("GPUMEMLAB_CUPTI", __file__, "CUPTI does not load"),
+        ("GPUMEMLAB_CUPTI", _ctypes.__file__, "CUPTI does not load"),
     ],
 )
 def test_a_program_runs_on_when_cupti_fails(build, monkeypatch, variable, value, said):
@@ -381,9 +510,9 @@ def test_what_is_missing_is_said_before_the_program_runs(monkeypatch, tmp_path_f
 
 
 def test_a_built_recorder_needs_no_compiler(monkeypatch):
-    built = injection.built_recorder()
+    built = launch.built_recorder()
     monkeypatch.setenv("PATH", "")
-    assert injection.built_recorder() == built
+    assert launch.built_recorder() == built
 
 
 def test_other_platforms_and_missing_programs_are_refused(monkeypatch):
@@ -395,26 +524,97 @@ def test_other_platforms_and_missing_programs_are_refused(monkeypatch):
         gpumemlab.trace("app.exe")
 
 
-@pytest.mark.parametrize(
-    "place",
-    [
-        "packages/nvidia/cu13/lib/libcupti.so.13",
-        "packages/nvidia/cuda_cupti/lib/libcupti.so.12",
-        "conda/lib/libcupti.so.13",
-        "toolkit/extras/CUPTI/lib64/libcupti.so.12",
-        "toolkit/lib64/libcupti.so.11.8",
-    ],
-)
-def test_cupti_is_found_where_each_installer_puts_it(monkeypatch, tmp_path, place):
+def test_cupti_is_found_without_being_named(monkeypatch):
     monkeypatch.delenv("GPUMEMLAB_CUPTI")
-    monkeypatch.setattr(sys, "path", [str(tmp_path / "packages")])
-    monkeypatch.setattr(sys, "prefix", str(tmp_path / "conda"))
-    monkeypatch.setattr(injection, "SYSTEM_ROOTS", [])
-    for name in "PATH", "CONDA_PREFIX", "CUDA_PATH", "LD_LIBRARY_PATH":
-        monkeypatch.setenv(name, "")
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
-    with pytest.raises(gpumemlab.RunError, match="CUPTI library, which was not found"):
-        injection.find_cupti()
-    (tmp_path / place).parent.mkdir(parents=True)
-    (tmp_path / place).touch()
-    assert injection.find_cupti() == str(tmp_path / place)
+    monkeypatch.delenv("LD_LIBRARY_PATH")
+    found = script("from gpumemlab.programs.record.launch import find_cupti; print(find_cupti())")
+    assert Path(found.strip()).is_file() and "libcupti.so" in found
+
+
+@pytest.fixture
+def job(toolchain, monkeypatch):
+    """Traces Python code that may import the stand-ins for PyTorch and CuPy, in a Python that lacks gpumemlab."""
+    toolchain.build("", "int take(size_t size) { CUdeviceptr at; return cuMemAlloc(&at, size); }", ["-shared", "-fPIC"])
+    monkeypatch.setenv("STAND_IN_POOL", str(Path("app").rename("libc10_cuda.so").absolute()))
+    pools = TESTS / "stand_in_pools"
+    monkeypatch.setenv("PYTHONPATH", f"{pools}/torch_only/site-packages:{pools}/site-packages:{Path.cwd()}")
+
+    def traced(code, **options):
+        Path("job.py").write_text(f"import ctypes, os, sys; MiB = 1 << 20\n{code}")
+        return gpumemlab.trace([sys._base_executable, "job.py"], **options)
+
+    return traced
+
+
+TRAINING = """import torch
+assert not torch.state.started
+weights, optimizer = torch.empty(20 * MiB), torch.SGD()
+torch.pool.cuStreamCreate(None, 0); torch.pool.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), 8 * MiB)
+while True:
+    torch.empty(40 * MiB)
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(("out", "suffix"), [(None, ".pickle"), ("job.csv", ".csv")])
+def test_a_pytorch_job_is_recorded_inside_and_outside_its_pool_for_some_steps(job, out, suffix):
+    traced = job(TRAINING, steps=3, out=out)
+    [path] = traced.files
+    assert (traced.exit_code, path.suffix) == (0, suffix)
+    inside = gpumemlab.read_trace(path)
+    assert (len(inside.steps), inside.where) == (3, ["job.py:4", *["job.py:7"] * 3])
+    assert account(traced) == {"context": CONTEXT_BYTES, "pool": 60 * MiB, "allocations": 8 * MiB, "streams": 2 * MiB}
+    assert gpumemlab.cost(path, device="sim:h100").allocator == "torch"
+
+
+@pytest.mark.parametrize("ending", ["raise", "os._exit(1)"])
+def test_a_job_that_dies_of_out_of_memory_is_saved(job, ending):
+    traced = job(
+        f"import torch\nkept = torch.empty(800 * MiB)\ntry: torch.empty(400 * MiB)\nexcept Exception: {ending}"
+    )
+    found = gpumemlab.explain(traced.files[0])
+    assert (traced.exit_code, traced.files[0].suffix, found.cause) == (1, ".pickle", "shortage")
+
+
+def test_each_process_has_a_file_however_it_ends(job):
+    traced = job("""import multiprocessing, torch
+def rank(size):
+    kept = torch.empty(size * MiB)
+    if size == 40:
+        os.kill(os.getpid(), 15)
+        os.read(os.pipe()[0], 1)
+ranks = [multiprocessing.get_context("fork").Process(target=rank, args=[size]) for size in (20, 40)]
+for each in ranks: each.start()
+for each in ranks: each.join()
+assert [each.exitcode for each in ranks] == [0, -15]""")
+    assert traced.exit_code == 0 and {path.suffix for path in traced.files} == {".pickle"}
+    assert [list(gpumemlab.read_trace(path).sizes) for path in traced.files] == [[40 * MiB], [20 * MiB]]
+
+
+def test_the_users_own_sitecustomize_history_and_profiler_work(job):
+    Path("sitecustomize.py").write_text("MINE = 7")
+    traced = job("""import sitecustomize, torch
+assert sitecustomize.MINE == 7 and not any("injected" in folder for folder in sys.path)
+for _ in range(5): torch.empty(20 * MiB)
+torch.cuda.memory._record_memory_history(max_entries=100)
+kept = torch.empty(20 * MiB)
+assert len(torch.cuda.memory._snapshot()["device_traces"][0]) == 1
+torch.cuda.memory._record_memory_history(None)
+assert torch.autograd.profiler._prepare_profiler() == 0""")
+    assert traced.exit_code == 0 and len(gpumemlab.read_trace(traced.files[0]).sizes) == 5
+    assert "profiler" in repr(traced).splitlines()[0]
+
+
+def test_cupys_pool_is_recorded_in_every_thread(job):
+    traced = job("""import cupy, threading
+ctypes.CDLL("libcuda.so.1").cuInit(0)
+kept = cupy.empty(1000)
+threading.Thread(target=lambda: cupy.empty(2000)).start()""")
+    expected = ["alloc 1000 cupy-pool job.py:4", "alloc 2000 cupy-pool job.py:5", "free 2000 - -"]
+    assert rows(traced.files[0], "op", "size", "allocator", "where") == expected
+
+
+@pytest.mark.parametrize("steps", [0, -1, 1.5])
+def test_a_bad_number_of_steps_is_rejected(steps):
+    with pytest.raises(gpumemlab.InputError, match="steps"):
+        gpumemlab.trace("true", steps=steps)

@@ -18,7 +18,7 @@ def check(allocator, cost_bytes):
     before = cupy.cuda.get_allocator()
     with gpumemlab.record() as recording:
         job()
-    assert cupy.cuda.get_allocator() == before and not recording.trace.live
+    assert cupy.cuda.get_allocator() == before and not recording.trace.unfreed
     assert set(recording.trace.allocators) == {allocator} and recording.peak_bytes == 80 * MiB
     assert [(line["where"], line["held_bytes"]) for line in recording.lines] == [("<string>:7", 50 * MiB), ("<string>:6", 30 * MiB)]
     assert gpumemlab.cost(recording).peak_bytes == cost_bytes
@@ -26,10 +26,10 @@ def check(allocator, cost_bytes):
     with gpumemlab.record() as recording:
         assert float(abs(cupy.fft.rfft(cupy.ones((8, 1000)))).sum()) > 7999
         try:
-            cupy.empty(1 << 40, "u1")
+            cupy.empty(200 << 30, "u1")
         except (MemoryError, cupy.cuda.runtime.CUDARuntimeError):
             pass
-    assert [refusal.size for refusal in recording.trace.refused] == [1 << 40]
+    assert [failure.size for failure in recording.trace.failures] == [200 << 30]
     assert gpumemlab.explain(recording).cause == "shortage" and not gpumemlab.cost(recording).fits
 
 check("cupy-pool", 80 * MiB)
@@ -71,7 +71,7 @@ run("%%gpumem sound\\ntrain(5, leak=False)")
 run('''
 assert sound.peak_bytes == torch.cuda.memory_stats()["requested_bytes.all.peak"]
 assert gpumemlab.cost(sound).peak_bytes == torch.cuda.max_memory_reserved()
-assert gpumemlab.explain(sound).cause == "none" and len(sound.source.steps) == 5
+assert gpumemlab.explain(sound).cause == "none" and len(sound.sources[0].steps) == 5
 assert any("out = model(" in line["source"] for line in sound.lines)
 ''')
 run("%%gpumem leaky\\ntrain(6, leak=True)")
@@ -89,13 +89,13 @@ torch.cuda.memory._record_memory_history(stacks="python")
 torch.empty(123, device="cuda")
 with gpumemlab.record(quiet=True) as inner:
     try:
-        torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
+        torch.empty(200 << 30, dtype=torch.uint8, device="cuda")
     except torch.OutOfMemoryError:
         pass
 torch.empty(321, device="cuda")
 sizes = [entry["size"] for entry in torch.cuda.memory._snapshot()["device_traces"][0] if entry["action"] == "alloc"]
 assert sizes == [123 * 4, 321 * 4], "the user's own history goes on"
-assert 123 * 4 not in inner.trace.sizes and [refusal.size for refusal in inner.trace.refused] == [1 << 40]
+assert 123 * 4 not in inner.trace.sizes and [failure.size for failure in inner.trace.failures] == [200 << 30]
 ''')
 """
 

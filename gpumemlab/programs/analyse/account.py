@@ -4,59 +4,68 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...model.sizes import MiB, format_size
 from ...model.trace import AccountRow
 from ...plots.answer import Row
 
-# Each cause's name in the table, and its fix.
+
+class Cause(NamedTuple):
+    name: str
+    fix: str  # for the table
+    advice: str = ""  # for a large part
+
+
 CAUSES = {
-    "pool": ("the memory pool", ""),  # the rest of the answer is about this
-    "allocations": ("allocations", ""),
-    "waste": (
+    "pool": Cause("the memory pool", "see below"),
+    "allocations": Cause("allocations", "notebook buffer-sizing"),
+    "waste": Cause(
         "their waste",
-        "Allocations are rounded up to pages, and a memory pool keeps what is freed: use fewer and larger blocks, or "
-        "call cudaMemPoolTrimTo. The notebook allocation-sweep shows the cost of each size.",
+        "notebook allocation-sweep",
+        "Allocations are rounded up to pages, and cudaMallocAsync's pool keeps what is freed: "
+        "use fewer and larger blocks, or call cudaMemPoolTrimTo.",
     ),
-    "context": (
-        "the CUDA context",
-        "Each process has a context of its own, so run one process on each GPU. "
-        "The notebook largest-block shows what a context leaves free.",
-    ),
-    "stacks": (
+    "context": Cause("the CUDA context", "one process for each GPU"),
+    "stacks": Cause(
         "kernel stacks",
+        "notebook device-heap",
         "The driver reserves the largest kernel's stack for every thread that the GPU can run, whatever the grid: "
-        "move large local arrays to global memory, or lower cudaLimitStackSize after the kernel. "
-        "The notebook device-heap shows the cost.",
+        "move large local arrays to global memory, or lower cudaLimitStackSize after the kernel.",
     ),
-    "heap": (
+    "heap": Cause(
         "the device heap",
-        "The first kernel that calls malloc takes the whole of cudaLimitMallocHeapSize: lower that limit. "
-        "The notebook device-heap finds the smallest that works.",
+        "notebook device-heap",
+        "The first kernel that calls malloc takes the whole of cudaLimitMallocHeapSize: lower that limit.",
     ),
-    "modules": (
+    "modules": Cause(
         "modules and globals",
-        "A module's code and all its __device__ variables are loaded when it is first used: allocate large "
-        "tables with cudaMalloc, and keep CUDA_MODULE_LOADING at LAZY.",
+        "smaller __device__ arrays",
+        "A module's code and all its __device__ variables are loaded when it is first used: "
+        "allocate large tables with cudaMalloc, and leave CUDA_MODULE_LOADING at LAZY.",
     ),
-    "arrays": ("CUDA arrays", "Free each CUDA array with cudaFreeArray when its textures are done with."),
-    "graphs": (
+    "arrays": Cause("CUDA arrays", "cudaFreeArray sooner"),
+    "graphs": Cause(
         "CUDA graphs",
-        "What a graph allocates stays reserved after it has run: destroy the graph and call cudaDeviceGraphMemTrim.",
+        "cudaDeviceGraphMemTrim",
+        "What a graph allocates stays reserved after it has run, until cudaDeviceGraphMemTrim.",
     ),
-    "streams": ("streams and events", "Each stream and event takes GPU memory: reuse a few."),
-    "unexplained": ("unexplained", ""),
+    "streams": Cause("streams and events", "reuse a few"),
+    "unexplained": Cause("unexplained", ""),
 }
-WORTH_A_FIX_BYTES, WORTH_A_FIX_SHARE = 16 * MiB, 0.1
+LARGE_BYTES, LARGE_SHARE = 16 * MiB, 0.1
+NOT_MEASURED = "NVML has no figure for this process alone, as on MIG or WSL, under MPS, or in some containers."
 
 
 class Account:
-    """Rows of the cause `driver` are outside the process, and those of the cause `note` hold a sentence."""
+    """Beside the parts, the stored rows may have a sentence under `failure` and one under `partial`."""
 
     def __init__(self, stored: Sequence[AccountRow]) -> None:
+        sentences = {row.cause: row.where for row in stored}
+        self.failure = sentences.get("failure", "")  # an out-of-memory error that the trace's own rows do not show
+        self.partial = sentences.get("partial", "")  # why the recording does not cover the whole run
+
         self._parts = sorted((row for row in stored if row.cause in CAUSES), key=lambda row: -row.size)
-        self.notes = [row.where for row in stored if row.cause == "note"]
-        self.driver_bytes = sum(row.size for row in stored if row.cause == "driver")
         sizes: Counter[str] = Counter()
         for row in self._parts:
             sizes[row.cause] += row.size
@@ -69,23 +78,26 @@ class Account:
 
     @property
     def headline(self) -> str:
-        if not self._total:
-            return " ".join(["Cannot tell the process's peak, as its memory could not be measured.", *self.notes])
-        cause, size = next(iter(self.by_cause.items()))
-        peak = f"The process's measured peak is {format_size(self._total)}"
-        return " ".join([f"{peak}, with {format_size(size)} for {CAUSES[cause][0]}.", *self.notes])
+        if self._total:
+            cause, size = next(iter(self.by_cause.items()))
+            largest = f"{format_size(size)} of it for {CAUSES[cause].name}"
+            sentences = [f"The process's measured peak is {format_size(self._total)}, {largest}.", self.partial]
+        else:
+            sentences = ["Cannot tell the process's peak.", self.partial or NOT_MEASURED]
+        return " ".join(filter(None, [*sentences, self.failure]))
 
     @property
     def rows(self) -> list[Row]:
         return [
-            {"cause": CAUSES[cause][0], "size_bytes": size, "share": size / self._total, "where": self._where(cause)}
+            {"cause": CAUSES[cause].name, "size_bytes": size, "share": size / self._total}
+            | {"where": self._where(cause), "fix": CAUSES[cause].fix}
             for cause, size in self.by_cause.items()
         ]
 
     @property
     def advice(self) -> list[str]:
-        worth_a_fix = max(WORTH_A_FIX_BYTES, WORTH_A_FIX_SHARE * self._total)
-        return [CAUSES[cause][1] for cause, size in self.by_cause.items() if size >= worth_a_fix and CAUSES[cause][1]]
+        large = max(LARGE_BYTES, LARGE_SHARE * self._total)
+        return [CAUSES[cause].advice for cause, size in self.by_cause.items() if size >= large and CAUSES[cause].advice]
 
     def _where(self, cause: str) -> str:
         largest, *others = (row for row in self._parts if row.cause == cause)

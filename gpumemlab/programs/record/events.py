@@ -1,152 +1,243 @@
-"""From the driver calls that recorder.c wrote for one process to a trace for each GPU."""
+"""From the events that recorder.c wrote for one process to a trace and an account for each GPU."""
 
 from __future__ import annotations
 
 import os
-import struct
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from ...model.trace import Trace
+from ...model.sizes import format_size
+from ...model.trace import MAX_EVENTS, AccountRow, Trace
+from .ledger import Ledger
+from .lines import Lines, kernel_names
 
-# As in recorder.c.
-NONE, MALLOC, MANAGED, ASYNC, CREATE, FREE, RELEASE, RETAIN, MAP, UNMAP, CONTEXT_ENDS, UNSIZED = range(12)
-EVENT = struct.Struct("=6Q2iQ")
-CHUNK_BYTES = 4096 * EVENT.size
-UNKNOWN = 2**64 - 1
+# As in cuda.h and cupti_result.h.
+MANAGED_TYPE, DEVICE, LOCALITY_DOMAIN = "2", "1", "6"
+DEFAULT_STREAMS = "0", "1"
+CUPTI_IS_TAKEN = "39"
 
-ALLOCATOR_OF = {MALLOC: "malloc", MANAGED: "managed", ASYNC: "async", CREATE: "virtual"}
-LEGACY_STREAM = 1  # another handle for the default stream
+STOPPED = {
+    "unwritable": "its events could not be written: is the disk full?",
+    "limit": f"it reached the limit of {MAX_EVENTS:,} events.",
+    "profiler": "its own profiler started, and CUPTI serves one tool at a time.",
+}
 
 
 @dataclass(slots=True)
 class Block:
-    trace: Trace
+    gpu: int
     number: int
-    context: int | None = None  # the one whose end frees it
+    cause: str  # empty for managed memory, which is on the GPU only while it is used there
+    context: str  # the one whose end frees it, if any does
     references: int = 1  # memory from cuMemCreate lasts while it has a handle or a mapping
 
 
-class Events:
-    """Blocks are named by their numbers. Until `name_lines`, each one's `where` is the number of its stack."""
+class Process:
+    """Reads the file. Each line is given to the method `_on_KIND`, with its fields as text."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, pool_module: str | None = None) -> None:
+        """What is allocated through the shared library `pool_module` belongs to a pool that was recorded too."""
         self.path = path
+        self.pid = path.stem.partition("-")[0]
+        self.program = "A process"
         self.by_gpu: dict[int, Trace] = defaultdict(Trace)
-        self.unsized: list[str] = []  # where CUDA arrays and graph nodes were made
-        self.left_to_reset: list[Block] = []  # those that only the end of their context freed
+        self.uuids: dict[int, str] = {}
+        self.problem = f"was not traced, because {STOPPED['unwritable']}"  # it completes a sentence after the name
+        self.notes: list[str] = []
 
-        self._read_bytes = 0
-        self._stacks: dict[int, str] = {}
-        self._streams = {0: 0, LEGACY_STREAM: 0}
-        self._held: dict[int, Block] = {}  # by address
-        self._handles: dict[int, Block] = {}
+        self.ledgers: dict[int, Ledger] = defaultdict(Ledger)
+        self._streams = dict.fromkeys(DEFAULT_STREAMS, 0)
+        self._pools: dict[str, tuple[str, int | None]] = {}
+        self._blocks: dict[str, Block] = {}  # by address
+        self._handles: dict[str, Block] = {}
         self._mappings: dict[int, Block] = {}
-        self._orphans: list[int] = []  # addresses whose context has ended
+        self._orphans: list[Block] = []  # those whose context has ended
+        self._left_to_reset: Counter[str] = Counter()
+        self._has_pool = bool(pool_module)
 
-    def read_finished_chunk(self) -> bool:
-        """While the process runs, its last chunk is still being written."""
-        return self.path.stat().st_size >= self._read_bytes + 2 * CHUNK_BYTES and self._read_chunk()
+        self._name_stacks(pool_module)
+        for kind, *fields in self._lines():
+            if handle := getattr(self, f"_on_{kind}", None):
+                handle(*fields)
+        for where, size in self._left_to_reset.most_common():
+            self.notes.append(f"{where} did not free {format_size(size)}, which a reset of the GPU then took back.")
 
-    def read_rest(self) -> None:
-        while self._read_chunk():
-            pass
+    @property
+    def name(self) -> str:
+        return f"{self.program} (process {self.pid})"
 
-    def still_written(self) -> bool:
+    def still_runs(self) -> bool:
         """The recorder locks its file for as long as its process lives."""
         with self.path.open("rb") as file:
             try:
                 os.lockf(file.fileno(), os.F_TEST, 0)
             except OSError as error:
-                return isinstance(error, (PermissionError, BlockingIOError))  # others: this disk has no locks
+                return isinstance(error, PermissionError | BlockingIOError)  # others: this disk has no locks
         return False
 
-    def stacks(self) -> list[int]:
-        return list(self._stacks)
+    def account(self, gpu: int) -> list[AccountRow]:
+        """The rows to store with that GPU's trace."""
+        ledger = self.ledgers[gpu]
+        sentences = {"failure": ledger.failure, "partial": self.problem and f"{self.name} {self.problem}"}
+        return ledger.rows() + [AccountRow(kind, 0, sentence) for kind, sentence in sentences.items() if sentence]
 
-    def name_lines(self, lines: dict[int, str]) -> None:
-        line_of = {number: lines[stack] for stack, number in self._stacks.items()}
-        self.unsized = [line_of[number] for number in self.unsized]
-        for trace in self.by_gpu.values():
-            trace.where = [line_of[number] for number in trace.where]
-            trace.refused = [replace(refusal, where=line_of[refusal.where]) for refusal in trace.refused]
+    def _lines(self) -> Iterator[list[str]]:
+        with self.path.open(encoding="utf-8", errors="replace", newline="\n") as file:
+            for line in file:
+                if line.endswith("\n"):  # a kill may have cut the last
+                    yield line[:-1].split("\t")
 
-    def _read_chunk(self) -> bool:
-        with self.path.open("rb") as file:
-            file.seek(self._read_bytes)
-            chunk = file.read(CHUNK_BYTES)
-        if len(chunk) < CHUNK_BYTES:
-            return False
-        self._read_bytes += CHUNK_BYTES
-        for address, size, stream, context, stack, detail, gpu, status, op in EVENT.iter_unpack(chunk):
-            if op == FREE:
-                self._free(address)
-            elif status:
-                free_bytes = None if detail == UNKNOWN else detail
-                self.by_gpu[gpu].refuse(size, self._stack(stack), ALLOCATOR_OF[op], self._stream(stream), free_bytes)
-            elif op in ALLOCATOR_OF and size:
-                self._allocate(op, address, size, stream, context, stack, self.by_gpu[gpu])
-            elif op == CONTEXT_ENDS:
-                self._orphans += [start for start, block in self._held.items() if block.context == context]
-            elif op == UNSIZED:
-                self.unsized.append(self._stack(stack))
-            elif op != NONE:
-                self._count_references(op, address, size, detail)
-        return True
+    def _name_stacks(self, pool_module: str | None) -> None:
+        native, python, symbols = {}, {}, set()
+        for kind, stack, *fields in self._lines():
+            if kind == "native":
+                native[stack] = list(zip(fields[::2], map(int, fields[1::2]), strict=True))
+            elif kind == "python":
+                python[stack] = list(zip(fields[::3], fields[1::3], fields[2::3], strict=True))
+            elif kind in ("measured", "failed_call"):
+                symbols.add(fields[-1])
+        lines = Lines(native.values())
+        self._kernels = kernel_names(list(symbols))
+        self._where = defaultdict(str)
+        self._in_pool = set()
+        for stack, addresses in native.items():
+            self._where[stack] = lines.where(addresses, python.get(stack, ()))
+            if pool_module and any(pool_module in module for module, _ in addresses):
+                self._in_pool.add(stack)
+        if lines.without_lines:
+            modules = ", ".join(sorted(lines.without_lines))
+            self.notes.append(f"To see files and lines in {modules}, build with -g, and have binutils installed.")
 
-    def _allocate(self, op: int, address: int, size: int, stream: int, context: int, stack: int, trace: Trace) -> None:
-        if self._orphans:
-            self._free_orphans()
-        if address in self._held:  # a CUDA graph frees its blocks without a call that the recorder sees
-            self._free(address)
-        number = len(trace.ids)
-        trace.allocate(number, size, self._stack(stack), ALLOCATOR_OF[op], self._stream(stream))
-        if op == CREATE:
-            self._handles[address] = Block(trace, number)
-        elif op == ASYNC:  # a pool outlives a context
-            self._held[address] = Block(trace, number)
+    def _place(self, stack: str, kernel: str) -> str:
+        return f"{self._kernels.get(kernel, kernel)} at {self._where[stack]}" if kernel else self._where[stack]
+
+    def _on_state(self, state: str) -> None:
+        reason = STOPPED.get(state.strip())
+        self.problem = f"was traced only in part, because {reason}" if reason else ""
+
+    def _on_program(self, name: str) -> None:
+        self.program = name
+
+    def _on_unloadable(self, error: str) -> None:
+        self.problem = f"was not traced, because CUPTI does not load ({error}): set GPUMEMLAB_CUPTI to a libcupti.so."
+
+    def _on_cupti_error(self, status: str) -> None:
+        self.problem = (
+            "was not traced, because another profiler holds CUPTI, which serves one tool at a time."
+            if status == CUPTI_IS_TAKEN
+            else f"was not traced, because CUPTI does not start (its error {status}): "
+            "set GPUMEMLAB_CUPTI to a libcupti.so of the driver's CUDA version."
+        )
+
+    def _on_gpu(self, gpu: str, uuid: str) -> None:
+        self.uuids[int(gpu)] = uuid
+
+    def _on_measured(self, gpu: str, change: str, call: str, handle: str, stack: str, kernel: str) -> None:
+        self.ledgers[int(gpu)].measured(int(change), call, handle, self._place(stack, kernel))
+
+    def _on_limits(self, gpu: str, *limits: str) -> None:
+        self.ledgers[int(gpu)].limits(*map(int, limits))
+
+    def _on_pool(self, pool: str, kind: str, location: str, identifier: str) -> None:
+        """Only pools on a GPU have one. A locality domain's identifier has its GPU in the lowest byte."""
+        self._pools[pool] = kind, int(identifier) & 0xFF if location in (DEVICE, LOCALITY_DOMAIN) else None
+
+    def _resolve(self, allocator: str, current_gpu: str, pool: str) -> tuple[str, int | None]:
+        """The allocator and GPU of a request. A pool on the host has no GPU."""
+        kind, gpu = self._pools.get(pool, ("", int(current_gpu)))
+        return ("managed", int(current_gpu)) if kind == MANAGED_TYPE else (allocator, gpu)
+
+    def _on_alloc(
+        self,
+        allocator: str,
+        current_gpu: str,
+        pool: str,
+        size: str,
+        stream: str,
+        stack: str,
+        address: str,
+        context: str,
+    ) -> None:
+        allocator, gpu = self._resolve(allocator, current_gpu, pool)
+        if gpu is None or size == "0":
+            return
+        self._free_orphans()
+        trace, where = self.by_gpu[gpu], self._where[stack]
+        cause = "" if allocator == "managed" else "pool" if stack in self._in_pool else "allocations"
+        block = Block(gpu, len(trace.ids), cause, "" if pool != "0" or allocator == "async" else context)
+        if allocator == "virtual":
+            self._handles[address] = block
         else:
-            self._held[address] = Block(trace, number, context)
+            self._on_free(address)  # a CUDA graph frees blocks without a call that the recorder sees
+            self._blocks[address] = block
+        trace.allocate(block.number, int(size), where, allocator, self._stream(stream))
+        if cause:
+            self.ledgers[gpu].allocate(cause, where, int(size))
 
-    def _free(self, address: int) -> None:
+    def _on_failed(
+        self, allocator: str, current_gpu: str, pool: str, size: str, stream: str, stack: str, free: str
+    ) -> None:
+        allocator, gpu = self._resolve(allocator, current_gpu, pool)
+        where = self._where[stack]
+        if gpu is not None:
+            self.by_gpu[gpu].fail(
+                int(size), where, allocator, self._stream(stream), None if free == "-1" else int(free)
+            )
+            if self._has_pool and stack not in self._in_pool:
+                self.ledgers[gpu].failure = f"Out of memory outside the pool, for {format_size(int(size))} at {where}."
+
+    def _on_failed_call(self, gpu: str, call: str, stack: str, kernel: str) -> None:
+        self.ledgers[int(gpu)].failure = f"Out of memory in {call}: {self._place(stack, kernel)}."
+
+    def _on_free(self, address: str) -> None:
         """Ignores the null pointer, a second free and another process's memory."""
-        if block := self._held.pop(address, None):
-            block.trace.free(block.number)
+        self._let_go(self._blocks.pop(address, None))
+
+    def _on_release(self, handle: str) -> None:
+        self._let_go(self._handles.get(handle))
+
+    def _on_retain(self, handle: str) -> None:
+        if handle in self._handles:
+            self._handles[handle].references += 1
+
+    def _on_map(self, address: str, handle: str) -> None:
+        """Handles that were imported, or are of the host's memory, are unknown here."""
+        if handle in self._handles:
+            self._on_retain(handle)
+            self._mappings[int(address)] = self._handles[handle]
+
+    def _on_unmap(self, address: str, size: str) -> None:
+        unmapped = range(int(address), int(address) + int(size))
+        for start in [start for start in self._mappings if start in unmapped]:
+            self._let_go(self._mappings.pop(start))
+
+    def _on_context_ends(self, context: str) -> None:
+        for address in [address for address, block in self._blocks.items() if block.context == context]:
+            self._orphans.append(self._blocks.pop(address))
+            self._unbill(self._orphans[-1])
 
     def _free_orphans(self) -> None:
-        """Done only when the program allocates again, so that a cudaDeviceReset at its end hides no leak."""
-        for address in self._orphans:
-            if address in self._held:
-                self.left_to_reset.append(self._held[address])
-                self._free(address)
-        self._orphans = []
+        """This waits until the program allocates again, so that a cudaDeviceReset at its end hides no leak."""
+        while self._orphans:
+            block = self._orphans.pop()
+            trace = self.by_gpu[block.gpu]
+            self._left_to_reset[trace.where[block.number]] += trace.sizes[block.number]
+            trace.free(block.number)
 
-    def _count_references(self, op: int, address: int, size: int, handle: int) -> None:
-        """Handles that were imported, or are of the host's memory, are unknown here."""
-        if op == MAP and handle in self._handles:
-            self._mappings[address] = self._handles[handle]
-            self._handles[handle].references += 1
-        elif op == RETAIN and address in self._handles:
-            self._handles[address].references += 1
-        elif op == RELEASE and address in self._handles:
-            self._let_go(self._handles[address])
-        elif op == UNMAP:
-            for start in [start for start in self._mappings if address <= start < address + size]:
-                self._let_go(self._mappings.pop(start))
+    def _let_go(self, block: Block | None) -> None:
+        if block:
+            block.references -= 1
+            if block.references == 0:
+                self._unbill(block)
+                self.by_gpu[block.gpu].free(block.number)
 
-    def _let_go(self, block: Block) -> None:
-        block.references -= 1
-        if block.references == 0 and block.number in block.trace.live:
-            block.trace.free(block.number)
+    def _unbill(self, block: Block) -> None:
+        trace = self.by_gpu[block.gpu]
+        if block.cause:
+            self.ledgers[block.gpu].free(block.cause, trace.where[block.number], trace.sizes[block.number])
 
-    def _stack(self, stack: int) -> str:
-        if stack not in self._stacks:
-            self._stacks[stack] = str(stack)
-        return self._stacks[stack]
-
-    def _stream(self, handle: int) -> int:
+    def _stream(self, handle: str) -> int:
         """Streams are numbered from 1 as they appear."""
-        if handle not in self._streams:
-            self._streams[handle] = len(self._streams) - 1
-        return self._streams[handle]
+        return self._streams.setdefault(handle, len(self._streams) - 1)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import linecache
 import pickle
 import sys
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from importlib import import_module
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -15,31 +17,31 @@ from typing import TYPE_CHECKING, Any, Self
 from ...model.errors import InputError
 from ...model.sizes import format_size
 from ...model.trace import Trace
-from ...plots import markup
-from ...plots.answer import Answer, Row
-from ...plots.rendering import Html
-from ...plots.text import counted
+from ...plots.answer import Answer, Row, Table
+from ...plots.markup import Html
 from ...results.files import write_file
-from ..analyse.plots import plot_lines
-from ..analyse.readers.traces import write_trace
-from ..analyse.sources import Source, Watched, fullest
-from ..analyse.wording import at_line
+from ..analyse.page import plot_timeline
+from ..analyse.readers.frames import Frame, blamed_frame, user_line
+from ..analyse.readers.traces import write_traces
+from ..analyse.sources import Source, from_snapshot
+from .injected.gpumemlab_pools import CupyHistory, TorchHistory
+from .lines import python_frames
 
 if TYPE_CHECKING:
     from ...plots.style import Picture
 
-LIBRARIES = {"cupy": "CuPy", "torch": "PyTorch"}  # each has a module NAME_watch beside this one
+LIBRARIES = {"cupy": "CuPy", "torch": "PyTorch"}
+MOST_EVENTS = 3_000_000
+SNAPSHOT_SUFFIXES = ".pickle", ".pkl"
+WRAPPED = "The history was too long to keep, so this covers only its last part."
 
 
 class Recording(Answer):
-    """What was allocated from `with` to its end. Of several GPUs or libraries, it details the fullest."""
+    """What was allocated from `with` to its end. Of several GPUs or libraries, it shows the fullest."""
 
     def __init__(self, quiet: bool = False) -> None:
         self.quiet = quiet
-        self._watched = Watched()
-        self._watches = ExitStack()
-        self._libraries: list[str] = []
-        self._source: Source | None = None
+        self._has_ended = False
 
     def __enter__(self) -> Self:
         # Importing either takes seconds, so one that the process has not loaded is left alone if the other is.
@@ -50,97 +52,138 @@ class Recording(Answer):
                 "there is nothing to record with: neither CuPy nor PyTorch is installed. "
                 "For any other CUDA program, use gpumemlab trace"
             )
-        self._watched, self._source = Watched(), None
+        self._has_ended = False
+        self._sources: list[Source] = []
+        self._stacks: list[list[Frame]] = []
+        self._snapshot: dict[str, Any] | None = None
+        self.notes: list[str] = []
         with ExitStack() as watches:
             for name in self._libraries:
-                watches.enter_context(import_module(f".{name}_watch", __package__).watch(self._watched))
+                watches.enter_context(self._watch_cupy() if name == "cupy" else self._watch_torch())
             self._watches = watches.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         self._watches.close()
+        self._has_ended = True
         for name, library in LIBRARIES.items():
             if name not in self._libraries and sys.modules.get(name):
-                self._watched.notes.append(
-                    f"{library} was imported while recording: import it first to see its blocks."
-                )
-        self._source = fullest(self._watched.sources) if self._watched.sources else Source(Trace())
-        self._source.notes += self._watched.notes
-        if not self.quiet:
-            _show(self)
+                self.notes.append(f"{library} was imported while recording: import it first to see its allocations.")
+        if self.quiet:
+            return
+        ipython = sys.modules.get("IPython")
+        show = ipython.display.display if ipython and ipython.get_ipython() else print
+        show(self)
+
+    @contextmanager
+    def _watch_torch(self) -> Iterator[None]:
+        history = TorchHistory(MOST_EVENTS)
+        if problem := history.problem():
+            self.notes.append(problem)
+            yield
+            return
+        history.start()
+        started_at = max((entry["time_us"] for entries in _lists(history.snapshot()) for entry in entries), default=-1)
+        try:
+            yield
+        finally:
+            snapshot = history.snapshot()
+            history.stop()
+            for entries in _lists(snapshot):  # the user's own history may have begun earlier
+                entries[:] = [entry for entry in entries if entry["time_us"] > started_at]
+            if any(snapshot["device_traces"]):
+                self._snapshot = snapshot
+                for source in from_snapshot(snapshot, "PyTorch"):
+                    self._sources.append(source)
+                    self._stacks += source.snapshot.stacks if source.snapshot else []
+
+    @contextmanager
+    def _watch_cupy(self) -> Iterator[None]:
+        history = CupyHistory(MOST_EVENTS)
+        cuda = history.cupy.cuda
+        allocate = cuda.get_allocator()
+        with ExitStack() as stack:
+            stack.enter_context(history.hook)
+            if allocator := _hookless(cuda, allocate):
+                allocate = history.wrapped(allocate, allocator)
+                stack.enter_context(_allocating_with(cuda, allocate))
+            try:
+                yield
+            finally:
+                if cuda.get_allocator() != allocate and _hookless(cuda, cuda.get_allocator()):
+                    self.notes.append("CuPy's allocator was changed while recording, which hid it: set it beforehand.")
+                self._sources += from_cupy(list(history.events), history.starts_mid_run, "CuPy")
+                self._stacks += map(python_frames, history.stacks)
 
     @property
-    def source(self) -> Source:
-        if self._source is None:
+    def sources(self) -> list[Source]:
+        """One for each library and GPU. Those that ran out of memory come first, and then the fullest."""
+        if not self._has_ended:
             raise InputError("a recording can be read once its `with` block has ended")
-        return self._source
+        return sorted(self._sources, key=lambda source: (not source.trace.failures, -source.usage.peak_bytes))
+
+    @property
+    def _shown(self) -> Source:
+        return next(iter(self.sources), Source(Trace()))
 
     @property
     def trace(self) -> Trace:
-        return self.source.trace
+        return self._shown.trace
 
     @property
     def traces(self) -> dict[str, Trace]:
         """One for each library and GPU, under a name such as `CuPy on cuda:1`."""
-        return {name: source.trace for name, source in self._watched.sources.items()}
+        return {f"{source.name} on cuda:{source.gpu}": source.trace for source in self.sources}
 
     @property
     def peak_bytes(self) -> int:
-        return self.source.usage.peak_bytes
+        return self._shown.usage.peak_bytes
 
     @property
     def lines(self) -> list[Row]:
         """The source lines whose blocks make up the peak, largest first."""
-        usage = self.source.usage
-        rows = usage.lines_after(usage.peak_event)
-        return [{"where": row["where"], "source": self._code(row["where"])} | row for row in rows]
-
-    def _code(self, where: str) -> str:
-        frame = self._watched.frames.get(where)
-        return linecache.getline(frame["filename"], frame["line"]).strip()[:100] if frame else ""
+        code = {
+            user_line(stack): linecache.getline(frame["filename"], frame["line"]).strip()[:100]
+            for stack in self._stacks
+            if (frame := blamed_frame(stack))
+        }
+        return [{"where": row["where"], "source": code.get(row["where"], "")} | row for row in self._shown.usage.lines]
 
     def save(self, path: str | Path) -> None:
-        """For `gpumemlab cost`: as a CSV or, for PyTorch and a name that ends in .pickle, as a snapshot."""
-        path = Path(path).expanduser()
-        if path.suffix.lower() not in (".pickle", ".pkl"):
-            allocators = [name or self.source.allocator for name in self.trace.allocators]
-            refused = [replace(each, allocator=each.allocator or self.source.allocator) for each in self.trace.refused]
-            write_trace(path, replace(self.trace, allocators=allocators, refused=refused))
-        elif self._watched.snapshot:
-            write_file(path, pickle.dumps(self._watched.snapshot))
-        else:
-            raise InputError(f"cannot save {path}: only PyTorch makes snapshots, so name a .csv file")
+        """Saves it for `gpumemlab cost`: as a CSV or, for PyTorch and a name that ends in .pickle, as a snapshot."""
+        library = self._shown.name
+        save(Path(path).expanduser(), [source for source in self.sources if source.name == library], self._snapshot)
 
-    def sentences(self) -> list[str]:
-        if self._source is None:
+    def verdict(self) -> list[str]:
+        if not self._has_ended:
             return ["Nothing to show yet: a recording can be read once its `with` block has ended."]
-        trace = self.trace
-        if not trace and not trace.refused:
-            watched = " or ".join(LIBRARIES[name] for name in self._libraries)
-            return [f"Recorded no allocation by {watched} on a GPU.", *self.source.notes]
-        earlier = self.source.snapshot.earlier if self.source.snapshot else 0
-        made = counted(len(trace.ids) - earlier, "allocation")
-        sentences = [f"Recorded {made}, with {format_size(self.peak_bytes)} live at the peak."]
-        if trace.refused:
-            last = trace.refused[-1]
-            sentences.append(f"A request for {format_size(last.size)}{at_line(last.where)} was refused.")
-        return [*sentences, *self.source.notes, "gpumemlab.cost and gpumemlab.explain take this recording."]
-
-    def plot(self) -> Picture:
-        title = f"The code holds {format_size(self.peak_bytes)} at its peak"
-        return plot_lines(self.source.usage, title, "Recorded")
+        if not self._sources:
+            return [f"Recorded no allocation by {' or '.join(map(LIBRARIES.__getitem__, self._libraries))} on a GPU."]
+        name, *others = self.traces
+        verdict = [f"{name} has {format_size(self.peak_bytes)} allocated at its peak."]
+        for failure in self.trace.failures[-1:]:
+            verdict.append(f"It ran out of memory when {failure.where} asked for {format_size(failure.size)}.")
+        if others:
+            verdict.append(f"The recording also has {', '.join(others)}.")
+        return verdict
 
     def figure(self) -> Html:
-        if not self._source or not self.trace:
-            return Html()
-        picture = self.plot()
-        return markup.image(picture.png(), picture.alt)
+        return self.plot().html() if self._has_ended and self.trace else Html()
 
-    def listings(self) -> list[list[Row]]:
-        return [self.lines] if self._source else []
+    def tables(self) -> list[Table]:
+        return [Table(self.lines, "At the peak")] if self._has_ended else []
+
+    def advice(self) -> list[str]:
+        return ["gpumemlab.cost and gpumemlab.explain take this recording."] if self._has_ended and self.trace else []
+
+    def caveats(self) -> list[str]:
+        return [*self._shown.notes, *self.notes] if self._has_ended else []
+
+    def plot(self) -> Picture:
+        return plot_timeline(self._shown, f"{format_size(self.peak_bytes)} is allocated at the peak", "Recorded")
 
     def to_dict(self) -> dict[str, Any]:
-        return {"peak_bytes": self.peak_bytes, "lines": self.lines, "notes": self.source.notes}
+        return {"peak_bytes": self.peak_bytes, "lines": self.lines, "notes": self.caveats()}
 
 
 def record(quiet: bool = False) -> Recording:
@@ -148,9 +191,63 @@ def record(quiet: bool = False) -> Recording:
     return Recording(quiet)
 
 
-def _show(recording: Recording) -> None:
-    ipython = sys.modules.get("IPython")
-    if ipython and ipython.get_ipython():
-        ipython.display.display(recording)
+def from_cupy(events: Iterable[tuple[Any, ...]], starts_mid_run: bool, name: str) -> list[Source]:
+    """One for each GPU in a CupyHistory's events."""
+    by_gpu: dict[int, Trace] = defaultdict(Trace)
+    line_of = cache(lambda stack: user_line(python_frames(stack)))
+    for gpu, address, *request in events:
+        trace, block = by_gpu[gpu], hex(address)
+        if block in trace.unfreed:  # for an allocation, this means that another thread freed the address unseen
+            trace.free(block)
+        if request:
+            size, stack, allocator, stream, free_bytes = request
+            if address:
+                trace.allocate(block, size, line_of(stack), allocator, stream)
+            else:
+                trace.fail(size, line_of(stack), allocator, stream, free_bytes)
+    notes = [WRAPPED] if starts_mid_run else []
+    return [Source(trace, name, gpu, notes=notes) for gpu, trace in by_gpu.items() if trace or trace.failures]
+
+
+def save(path: Path, sources: list[Source], snapshot: dict[str, Any] | None) -> None:
+    """The name decides between PyTorch's snapshot and a CSV of the sources."""
+    if path.suffix.lower() not in SNAPSHOT_SUFFIXES:
+        write_traces(path, {source.gpu: _with_allocators(source.trace) for source in sources})
+    elif snapshot:
+        write_file(path, pickle.dumps(snapshot))
     else:
-        print(recording)
+        raise InputError(f"cannot save {path}: only PyTorch makes snapshots, so name a .csv file")
+
+
+def _with_allocators(trace: Trace) -> Trace:
+    """Only a snapshot's blocks name no allocator."""
+    failures = [replace(failure, allocator=failure.allocator or "torch") for failure in trace.failures]
+    return replace(trace, allocators=[name or "torch" for name in trace.allocators], failures=failures)
+
+
+def _lists(snapshot: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    """Those whose entries have a time."""
+    return [*snapshot["device_traces"], snapshot.get("external_annotations", [])]
+
+
+def _hookless(cuda: Any, allocate: Callable[[int], Any]) -> str:
+    """Which of our allocators stands for one of CuPy's that fires no hooks. It is empty for one that does."""
+    owner = getattr(allocate, "__self__", None)
+    if isinstance(owner, cuda.MemoryPool):
+        return ""
+    if isinstance(owner, cuda.MemoryAsyncPool):
+        return "async"
+    return {cuda.malloc_async: "async", cuda.malloc_managed: "managed"}.get(allocate, "malloc")
+
+
+@contextmanager
+def _allocating_with(cuda: Any, allocate: Callable[[int], Any]) -> Iterator[None]:
+    """Sets it for the process where it can, as `using_allocator` would forbid the recorded code to set its own."""
+    before = cuda.get_allocator()
+    with ExitStack() as stack:
+        try:
+            cuda.set_allocator(allocate)
+            stack.callback(lambda: cuda.get_allocator() is allocate and cuda.set_allocator(before))
+        except ValueError:  # inside the caller's own using_allocator
+            stack.enter_context(cuda.using_allocator(allocate))
+        yield

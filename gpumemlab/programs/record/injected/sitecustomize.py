@@ -1,0 +1,183 @@
+"""Python runs this at the start of a traced program, as `trace` puts its folder first on PYTHONPATH.
+
+It waits for the program to import PyTorch or CuPy, watches their pools, and saves what it saw beside recorder.c's file.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from typing import Any
+
+from gpumemlab_pools import CupyHistory, TorchHistory  # type: ignore[import-not-found]
+
+MOST_EVENTS = 500_000
+
+
+def after_import(name: str, action: Callable[[Any], None]) -> None:
+    """Calls `action` with a module when the program has imported it."""
+
+    class Finder:
+        def find_spec(self, wanted: str, path: Any = None, target: Any = None) -> Any:
+            if wanted != name:
+                return None
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+            spec: Any = next(filter(None, specs), None)
+            if spec and spec.loader:
+                execute = spec.loader.exec_module
+
+                def execute_and_act(module: Any) -> None:
+                    execute(module)
+                    if module.__name__ == name:
+                        harmless(action)(module)
+
+                spec.loader.exec_module = execute_and_act
+            return spec
+
+    sys.meta_path.insert(0, Finder())
+
+
+def harmless(function: Callable[..., None]) -> Callable[..., None]:
+    """Whatever goes wrong in recording, the program must go on."""
+
+    def guarded(*arguments: Any) -> None:
+        try:
+            function(*arguments)
+        except Exception as error:
+            print(f"gpumemlab: cannot record the pool of process {os.getpid()}: {error!r}", file=sys.stderr)
+
+    return guarded
+
+
+def call_before(owner: Any, name: str, action: Callable[[], Any]) -> None:
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def preceded(*arguments: Any, **keywords: Any) -> Any:
+        harmless(action)()
+        return function(*arguments, **keywords)
+
+    setattr(owner, name, preceded)
+
+
+def save(library: str, content: Any) -> None:
+    import pickle
+
+    path = os.path.join(FOLDER, f"{os.getpid()}.{library}")
+    with open(path + ".partial", "wb") as file:
+        pickle.dump(content, file, protocol=4)
+    os.replace(path + ".partial", path)
+
+
+def at_the_end(action: Callable[[], None]) -> None:
+    """Also at the SIGTERM with which torchrun or a scheduler ends a job, and in a child of multiprocessing."""
+    from multiprocessing.util import Finalize
+
+    # It runs once, at exit, and never in a forked child.
+    ENDINGS.append(Finalize(None, harmless(action), exitpriority=0))
+    atexit.register(ENDINGS[-1])
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def on_sigterm(number: int, frame: Any) -> None:
+    if signal.getsignal(number) is on_sigterm:  # else the program's own handler is calling this one, and decides
+        signal.signal(number, signal.SIG_DFL)
+        for ending in ENDINGS:
+            ending()
+        os.kill(os.getpid(), number)
+
+
+class TorchWatch:
+    def __init__(self, torch: Any) -> None:
+        self.torch = torch
+        self.history = TorchHistory(MOST_EVENTS)
+        self.saved_worth = (False, 1)
+        self.configured_by_user = functools.wraps(self.history.configure)(lambda *a, **k: self.hand_over(*a, **k))
+        # Starting CUDA now would defeat a later fork or a change to CUDA_VISIBLE_DEVICES.
+        torch.cuda._lazy_call(harmless(self.start))
+        call_before(torch.autograd.profiler, "_prepare_profiler", leave_cupti)
+        torch.cuda.memory._record_memory_history = self.configured_by_user
+        if STEPS:
+            end_after_steps()
+
+    def start(self) -> None:
+        if not self.history.problem():
+            self.history.start()
+            self.torch._C._cuda_attach_out_of_memory_observer(harmless(self.save_first_failure))
+            at_the_end(self.save)
+
+    def save_first_failure(self, *details: int) -> None:
+        """A job that is out of memory may end without Python's help. One that goes on may fail very often."""
+        has_failure, _ = self.saved_worth
+        if not has_failure:
+            self.save()
+
+    def hand_over(self, *arguments: Any, **keywords: Any) -> None:
+        """The program's own history starts empty and with its own settings. Ours goes on when that one stops."""
+        self.torch.cuda.init()
+        harmless(self.save)()
+        self.history.stop()
+        self.history.configure(*arguments, **keywords)
+        self.history.start()
+
+    def save(self) -> None:
+        """Of several histories, it keeps one with an out-of-memory error, or else the longest."""
+        snapshot = self.history.snapshot()
+        actions = [entry["action"] for entries in snapshot["device_traces"] for entry in entries]
+        worth = ("oom" in actions, len(actions))
+        if worth >= self.saved_worth and "alloc" in actions:
+            self.saved_worth = worth
+            save("torch", snapshot)
+
+
+def leave_cupti() -> None:
+    import ctypes
+
+    ctypes.CDLL(RECORDER).gpumemlab_leave_cupti()
+
+
+def end_after_steps() -> None:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    counts: dict[int, int] = {}  # by optimizer, as a job may have several
+
+    def count_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
+        counts[id(optimizer)] = counts.get(id(optimizer), 0) + 1
+        if counts[id(optimizer)] >= STEPS:
+            sys.exit(0)
+
+    register_optimizer_step_post_hook(count_step)
+
+
+def watch_cupy(cupy: Any) -> None:
+    history = CupyHistory(MOST_EVENTS)
+    history.hook.__enter__()
+    call_before(threading.Thread, "_bootstrap_inner", history.hook.__enter__)  # a hook serves only its own thread
+
+    def save_events() -> None:
+        if history.events:
+            save("cupy", (history.events, history.starts_mid_run))
+
+    at_the_end(save_events)
+
+
+ENDINGS: list[Callable[[], Any]] = []
+FOLDER = os.environ.get("GPUMEMLAB_EVENTS", "")
+RECORDER = os.environ.get("CUDA_INJECTION64_PATH", "")
+STEPS = int(os.environ.get("GPUMEMLAB_STEPS") or 0)
+if FOLDER:
+    after_import("torch", TorchWatch)  # type: ignore[arg-type]
+    after_import("cupy", watch_cupy)
+
+# This file hides any sitecustomize of the user's, so it runs that one too.
+sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+if PathFinder.find_spec("sitecustomize"):
+    del sys.modules["sitecustomize"]
+    import sitecustomize  # type: ignore[import-not-found]  # noqa: F401
