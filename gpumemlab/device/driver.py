@@ -26,14 +26,10 @@ def library() -> ctypes.CDLL | None:
         return None
 
 
-def _read(function: Any, kind: Any, *arguments: int) -> int | None:
-    value = kind()
-    return None if function(ctypes.byref(value), *arguments) else value.value
-
-
-def _active(cuda: ctypes.CDLL, ordinal: int) -> bool:
-    flags, active = ctypes.c_uint(), ctypes.c_int()
-    return not cuda.cuDevicePrimaryCtxGetState(ordinal, ctypes.byref(flags), ctypes.byref(active)) and bool(active)
+def _read(function: str, *arguments: int, kind: Any = ctypes.c_int) -> int | None:
+    """Return the value that a driver function puts in its first argument, or None if it fails."""
+    cuda, value = library(), kind()
+    return value.value if cuda and getattr(cuda, function)(ctypes.byref(value), *arguments) == SUCCESS else None
 
 
 def start() -> None:
@@ -43,84 +39,71 @@ def start() -> None:
 
 
 def active_ordinals() -> list[int]:
-    """The GPUs on which this process has a context."""
-    if not (cuda := library()):
-        return []
-    count = _read(cuda.cuDeviceGetCount, ctypes.c_int) or 0
-    return [ordinal for ordinal in range(count) if _active(cuda, ordinal)]
+    """Return the GPUs on which this process has a context."""
+    cuda: Any = library()
+    ordinals, flags, active = [], ctypes.c_uint(), ctypes.c_int()
+    for ordinal in range(_read("cuDeviceGetCount") or 0):
+        if cuda.cuDevicePrimaryCtxGetState(ordinal, ctypes.byref(flags), ctypes.byref(active)) == SUCCESS and active:
+            ordinals.append(ordinal)
+    return ordinals
 
 
 def current_ordinal() -> int | None:
-    """The GPU that this process works on, if it has a context on any."""
-    active, cuda = active_ordinals(), library()
-    if not active or not cuda:
-        return None
-    current = _read(cuda.cuCtxGetDevice, ctypes.c_int)
-    return current if current in active else active[0]
+    """Return the GPU that this process works on, if it has a context on any."""
+    active, current = active_ordinals(), _read("cuCtxGetDevice")
+    return current if current in active else min(active, default=None)
 
 
 @contextmanager
 def entered(ordinal: int) -> Iterator[None]:
     """Work on one of the `active_ordinals`. Leaving CuPy's `with Device(n)` would make a context on GPU 0."""
-    if not (cuda := library()):
-        yield
-        return
-    context = ctypes.c_void_p()
-    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal)
-    cuda.cuCtxPushCurrent_v2(context)
+    cuda: Any = library()
+    context = _read("cuDevicePrimaryCtxRetain", ordinal, kind=ctypes.c_void_p)
+    if context:
+        cuda.cuCtxPushCurrent_v2(ctypes.c_void_p(context))
     try:
         yield
     finally:
-        cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
-        cuda.cuDevicePrimaryCtxRelease_v2(ordinal)
+        if context:
+            _read("cuCtxPopCurrent_v2", kind=ctypes.c_void_p)
+            cuda.cuDevicePrimaryCtxRelease_v2(ordinal)
 
 
 def own_context(ordinal: int, heap_made: bool = False) -> dict[str, int] | None:
-    """Free memory and limits as this process's context sees them; None where it has no context.
+    """Return free memory and limits as this process's context sees them, or None where it has no context.
 
     With `heap_made`, the heap's limit is 0 until a kernel has made the heap.
     """
-    cuda = library()
-    if not cuda or not _active(cuda, ordinal):
+    if ordinal not in active_ordinals():
         return None
+    cuda: Any = library()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     with entered(ordinal):
         if cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)):
             return None
-        stack = _read(cuda.cuCtxGetLimit, ctypes.c_size_t, STACK_LIMIT) or 0
-        heap = _read(cuda.cuCtxGetLimit, ctypes.c_size_t, HEAP_LIMIT) or 0
-        if heap_made:
-            # Setting the limit to what it is changes nothing, and the driver refuses it once the heap exists.
-            status = cuda.cuCtxSetLimit(HEAP_LIMIT, ctypes.c_size_t(heap))
-            if status == SUCCESS:
-                heap = 0
-    threads = _attribute(ordinal, SM_COUNT) * _attribute(ordinal, THREADS_PER_SM)
+        stack, heap = (_read("cuCtxGetLimit", limit, kind=ctypes.c_size_t) or 0 for limit in (STACK_LIMIT, HEAP_LIMIT))
+        # Setting the limit to what it is changes nothing, and the driver refuses it once the heap exists.
+        if heap_made and cuda.cuCtxSetLimit(HEAP_LIMIT, ctypes.c_size_t(heap)) == SUCCESS:
+            heap = 0
+    threads = attribute(ordinal, SM_COUNT) * attribute(ordinal, THREADS_PER_SM)
     return {"free": free.value, "total": total.value, "stack": stack, "heap": heap, "threads": threads}
 
 
-def _attribute(ordinal: int, attribute: int) -> int:
-    """0 where the driver does not answer."""
-    if not (cuda := library()):
-        return 0
-    return _read(cuda.cuDeviceGetAttribute, ctypes.c_int, attribute, ordinal) or 0
-
-
-def integrated(ordinal: int) -> bool:
-    return bool(_attribute(ordinal, INTEGRATED))
+def attribute(ordinal: int, number: int) -> int:
+    """Return a device attribute, or 0 where the driver does not answer."""
+    return _read("cuDeviceGetAttribute", number, ordinal) or 0
 
 
 def _listing() -> dict[str, Any]:
-    if not (cuda := library()):
-        return {"status": NO_LIBRARY}
-    if status := cuda.cuInit(0):
-        return {"status": status}
+    cuda: Any = library()
+    status = cuda.cuInit(0) if cuda else NO_LIBRARY
     gpus = []
-    for ordinal in range(_read(cuda.cuDeviceGetCount, ctypes.c_int) or 0):
+    for ordinal in range(_read("cuDeviceGetCount") or 0):
         name, identity = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
         cuda.cuDeviceGetName(name, len(name), ordinal)
         cuda.cuDeviceGetUuid_v2(identity, ordinal)
         gpus.append([str(uuid.UUID(bytes=identity.raw)), name.value.decode()])
-    return {"status": SUCCESS, "gpus": gpus, "version": _read(cuda.cuDriverGetVersion, ctypes.c_int)}
+    return {"status": status, "gpus": gpus, "version": _read("cuDriverGetVersion")}
 
 
 if __name__ == "__main__":

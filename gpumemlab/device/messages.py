@@ -9,34 +9,37 @@ from typing import IO, Any
 import cloudpickle
 
 from ..model.errors import InputError
+from .handle import Block
+
+SIMPLE_TYPES = {int, str, type(None), Block}
 
 
 class _Pickler(cloudpickle.Pickler):
     """Carries the functions and classes of a notebook too."""
 
     def reducer_override(self, value: Any) -> Any:
-        if hasattr(type(value), "__cuda_array_interface__") and hasattr(value, "__cuda_array_interface__"):
+        if not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"):
             raise TypeError("an array on the GPU; copy it to the host first")  # it would make a context at the far end
         return super().reducer_override(value)
 
 
-def pack(message: object) -> bytes:
+def send(pipe: IO[bytes], message: object, simple: bool = False) -> None:
+    """The message is pickled twice, so that one which cannot be packed or loaded leaves the pipe in order.
+
+    Plain pickle will do for a `simple` one, and makes a call on the handle a third quicker.
+    """
     content = io.BytesIO()
     try:
-        _Pickler(content).dump(message)
+        pickler = pickle.Pickler if simple else _Pickler
+        pickler(content).dump(message)
     except Exception as error:
         raise InputError(
             f"something cannot go between the notebook and its worker process ({error}). A function must use the "
             "`gpu` that it is given, and take and return plain values"
         ) from None
-    return content.getvalue()
-
-
-def write(pipe: IO[bytes], content: bytes) -> None:
-    """The bytes are pickled once more, so that a message which cannot be loaded leaves the pipe in order."""
-    pickle.dump(content, pipe)
+    pickle.dump(content.getvalue(), pipe)
     pipe.flush()
 
 
-def read(pipe: IO[bytes]) -> bytes:
-    return pickle.load(pipe)
+def receive(pipe: IO[bytes]) -> Any:
+    return pickle.loads(pickle.load(pipe))

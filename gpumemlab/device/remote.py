@@ -6,8 +6,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import wraps
+from inspect import isfunction
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -21,7 +22,7 @@ from .handle import GPU, Block
 from .probes import heap
 from .probes.rules import measure_rules
 from .saving import save_own_result
-from .workers import TIMEOUT_SECONDS, Session, TimedOut
+from .workers import TIMEOUT_SECONDS, Session
 
 PATIENCE_SECONDS = 15  # a longer wait for the GPU is explained
 
@@ -41,14 +42,6 @@ def gpu(device: object = "auto", *, allow_fill: bool = False, timeout: float = T
     return RemoteGPU(resolve(device), options.allow_fill, options.timeout)
 
 
-def _in_worker(method: Any) -> Any:
-    @wraps(method)
-    def call(self: RemoteGPU, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._call(method, *arguments, **keywords)
-
-    return call
-
-
 class RemoteGPU(GPU):
     """What `gpumemlab.gpu` gives."""
 
@@ -66,23 +59,20 @@ class RemoteGPU(GPU):
         if self._began:
             raise InputError("a handle opens once: write `with gpumemlab.gpu() as gpu:` again for a fresh one")
         self._explain_at = time.perf_counter() + PATIENCE_SECONDS
-        session = self._session.__enter__()
-        self._began, self._explain_at = time.perf_counter(), float("inf")
-        try:
-            self._worker = session.new_worker()
-            self.startup = session.call(self._worker, getattr, ("startup",), {}, opens=True)
-        except BaseException:
-            self._ended = self._began
-            session.__exit__()
-            raise
-        session.lasting_worker, self.total_bytes = self._worker, self.startup.total_bytes
+        with ExitStack() as stack:
+            session = stack.enter_context(self._session)
+            self._explain_at = float("inf")
+            self._worker = session.open_worker()
+            stack.pop_all()
+        self._began = time.perf_counter()
+        self.startup: Any = session.startup
+        self.total_bytes = self.startup.total_bytes
         return self
 
     def __exit__(self, *exception: object) -> None:
         try:
-            if not self._worker.answering:
-                with suppress(RunError):
-                    self._last_trace = self.trace
+            with suppress(RunError):
+                self._last_trace = self.trace
         finally:
             self._ended = time.perf_counter()
             self._session.__exit__()
@@ -93,35 +83,14 @@ class RemoteGPU(GPU):
     def __reduce__(self) -> NoReturn:
         raise TypeError("the notebook's own handle")
 
-    allocate = _in_worker(GPU.allocate)
-    try_allocate = _in_worker(GPU.try_allocate)
-    fits = _in_worker(GPU.fits)
-    free_all = _in_worker(GPU.free_all)
-    trim = _in_worker(GPU.trim)
-    play = _in_worker(GPU.play)
-    free_memory = _in_worker(GPU.free_memory)
-    used_memory = _in_worker(GPU.used_memory)
-    largest_block = _in_worker(GPU.largest_block)
-    rules = _in_worker(GPU.rules)
-    least_heap = _in_worker(GPU.least_heap)
-    synchronize = _in_worker(GPU.synchronize)
-    limit = _in_worker(GPU.limit)
-    set_limit = _in_worker(GPU.set_limit)
-    launch = _in_worker(GPU.launch)
-    malloc_in_kernel = _in_worker(GPU.malloc_in_kernel)
-    plan_fft = _in_worker(GPU.plan_fft)
-    alone = _in_worker(GPU.alone)
-    require_fill = _in_worker(GPU.require_fill)
-    require = _in_worker(GPU.require)
-    progress = _in_worker(GPU.progress)
-
     @wraps(GPU.run)
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        self._require_open()
-        try:
-            return self._call(GPU.run, function, *arguments, **keywords)
-        finally:
-            print(self._worker.take_output(), end="")
+        with self._one_call_at_a_time:
+            self._require_open()
+            try:
+                return self._call(GPU.run, function, *arguments, **keywords)
+            finally:
+                print(self._worker.take_output(), end="")
 
     def free(self, blocks: Block | Iterable[Block]) -> None:
         """Free one block or several. All are checked before any is freed."""
@@ -167,19 +136,15 @@ class RemoteGPU(GPU):
         with self._one_call_at_a_time:
             self._require_open()
             self._session.restart_clock()  # a person may think between two calls for as long as they like
-            try:
-                return self._session.call(self._worker, function, arguments, keywords)
-            except TimedOut as error:
-                raise TimedOut(f"{error}: allow more with gpumemlab.gpu(timeout=...)") from None
+            return self._session.call(self._worker, function, *arguments, **keywords)
 
     def _require_open(self) -> None:
         if not self._began:
             raise InputError("the handle is not open: write `with gpumemlab.gpu() as gpu:` and use it in that block")
-        with self._one_call_at_a_time:
-            if self._worker.answering:
-                raise RunError("an earlier call did not finish, so its blocks are gone: run the `with` block again")
         if self._ended:
             raise InputError("this handle's `with` block has ended and its memory is freed: move the call into it")
+        if not self._worker.alive:
+            raise RunError("an earlier call did not finish, so its blocks are gone: run the `with` block again")
 
     def _least_heap(self, size: int, threads: int) -> int:
         self._session.prepare(heap.PROCESSES)
@@ -192,3 +157,17 @@ class RemoteGPU(GPU):
         if time.perf_counter() > self._explain_at:
             print(f"gpumemlab is {text}, such as another notebook's open `with` block.", file=sys.stderr)
             self._explain_at = float("inf")
+
+
+def _in_worker(method: Any) -> Any:
+    @wraps(method)
+    def call(self: RemoteGPU, /, *arguments: Any, **keywords: Any) -> Any:
+        return self._call(method, *arguments, **keywords)
+
+    return call
+
+
+# Each public method that is not written above is the same call in the worker.
+for _name, _method in vars(GPU).items():
+    if isfunction(_method) and not _name.startswith("_") and _name not in vars(RemoteGPU):
+        setattr(RemoteGPU, _name, _in_worker(_method))

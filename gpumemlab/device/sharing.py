@@ -67,7 +67,7 @@ def own_pid(gpu: DeviceInfo, usage: nvml.Usage) -> int | None:
 
 def why_shared(gpu: DeviceInfo) -> str | None:
     """Return why filling the GPU from this process could harm someone, or None."""
-    if driver.integrated(gpu.ordinal):
+    if driver.attribute(gpu.ordinal, driver.INTEGRATED):
         return INTEGRATED
     return OwnProcesses.this_process(gpu).why_shared(nvml.usage(gpu.spec))
 

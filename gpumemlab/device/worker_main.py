@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import os
-import pickle
 import signal
 import sys
 import threading
@@ -13,19 +12,22 @@ import traceback
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from textwrap import shorten
+from typing import IO, Any
+
+import psutil
 
 from ..model.errors import Explained, RunError, Skipped
-from . import messages
 from .backends.base import Backend
 from .backends.simulator import Simulator
 from .devices import DeviceInfo, cupy_error
 from .handle import GPU
+from .messages import SIMPLE_TYPES, receive, send
 from .sharing import OwnProcesses
 
-HEARTBEAT_SECONDS = 0.1
+WATCH_SECONDS = 0.1
 NO_CONTEXT_STATUSES = 2, 46  # out of memory, and a GPU in exclusive use
-GPU_LIBRARIES = {"cupy", "cupyx", "torch", "rmm", "cuda", "numba", "pycuda", "triton", "jax", "tensorflow", "cudf"}
+GPU_LIBRARIES = {"cupy", "torch", "rmm", "cuda", "numba", "pycuda", "jax", "tensorflow"}
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
@@ -50,86 +52,67 @@ def open_backend(device: DeviceInfo, allow_fill: bool, own: dict[str, OwnProcess
     except Exception as error:  # a broken CuPy fails with ImportError, TypeError or a CUDA status
         if getattr(error, "status", None) in NO_CONTEXT_STATUSES:
             raise RunError(f"the GPU is too full or too busy for one more CUDA context ({error})") from None
-        raise cupy_error(f"does not work ({' '.join(str(error).split())[:200]})") from None
+        raise cupy_error(f"does not work ({shorten(str(error), 200)})") from None
 
 
-class Server:
-    def __init__(self) -> None:
-        # Private copies of the pipes, so that what a library prints or reads cannot corrupt them.
-        self._requests, self._replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
-        self._sending = threading.Lock()
-        self._working = True
-        self._gpu: GPU | None = None
-        threading.Thread(target=self._heartbeat, daemon=True).start()
+def end_with(caller: int) -> None:
+    """End this process when its caller dies, however it dies, and even in the middle of a call."""
+    with suppress(psutil.Error):
+        process = psutil.Process(caller)
+        while process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(WATCH_SECONDS)
+    os._exit(1)
 
-    def serve(self) -> None:
-        self._send("done", None)
-        while True:
-            try:
-                opening, function, arguments, keywords = self._receive()
-                if opening:  # otherwise the call is for the GPU as the last one left it
-                    backend = open_backend(*opening)
-                    backend.ask_caller = self._ask
-                    self._gpu = GPU(backend)
-                    self._ask("opened", backend.startup, backend.versions, backend.busy)
-                self._send("done", function(self._gpu, *arguments, **keywords))
-            except BaseException as error:  # a user's sys.exit() too
-                self._send_failure(error)
 
-    def _send_failure(self, error: BaseException) -> None:
-        """Send the error with the frames that are not ours. The caller has their source, if it is a notebook's."""
-        frames = traceback.extract_tb(error.__traceback__)
-        places = [(frame.filename, frame.lineno, frame.name, None) for frame in frames if PACKAGE not in frame.filename]
-        if not isinstance(error, Explained):
-            error = RunError(f"{type(error).__name__}: {error}")
-        usable = True
-        try:
-            if self._gpu:
-                self._gpu.synchronize()
-        except Exception:  # after an illegal address and the like, every call in this context fails
-            usable = False
-        self._send("failed", (error, places, usable))
+def failure(error: BaseException, gpu: GPU | None) -> tuple[Exception, list[Any], bool]:
+    """Return the error, its frames that are not ours, and whether the context still works."""
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [(frame.filename, frame.lineno, frame.name, None) for frame in frames if PACKAGE not in frame.filename]
+    if not isinstance(error, Explained):
+        error = RunError(f"{type(error).__name__}: {error}")
+    try:
+        if gpu:
+            gpu.synchronize()
+    except Exception:  # after an illegal address and the like, every call fails
+        return error, places, False
+    return error, places, True
 
-    def _ask(self, service: str, *arguments: Any) -> Any:
-        self._send(service, arguments)
-        answer = self._receive()
+
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
+    def ask_caller(service: str, *arguments: Any) -> Any:
+        send(replies, (service, arguments))
+        answer = receive(requests)
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def _receive(self) -> Any:
-        self._working = False
+    gpu = None
+    send(replies, ("done", None))
+    while True:
         try:
-            content = messages.read(self._requests)
-        except EOFError:
-            os._exit(1)
-        self._working = True
-        return pickle.loads(content)
-
-    def _send(self, kind: str, value: object) -> None:
-        content = messages.pack((kind, value))
-        with self._sending:
-            try:
-                messages.write(self._replies, content)
-            except OSError:
-                os._exit(1)
-
-    def _heartbeat(self) -> None:
-        """The pipes close when the caller dies, however it dies. A worker must notice that even while it works."""
-        while True:
-            time.sleep(HEARTBEAT_SECONDS)
-            if self._working:
-                self._send("working", None)
+            function, arguments, keywords = receive(requests)
+            if function is None:
+                backend = open_backend(*arguments)
+                backend.ask_caller = ask_caller
+                gpu, value = GPU(backend), (backend.startup, backend.versions, backend.busy)
+            else:
+                value = function(gpu, *arguments, **keywords)
+            send(replies, ("done", value), simple=type(value) in SIMPLE_TYPES)
+        except BaseException as error:  # a user's sys.exit() too. Where the pipes are closed, this ends the loop.
+            send(replies, ("failed", failure(error, gpu)))
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    server = Server()
-    for module in sys.argv[1:]:
+    # Private copies of the pipes, so that what a library prints or reads cannot corrupt them.
+    pipes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    _, caller, *modules = sys.argv
+    threading.Thread(target=end_with, args=[int(caller)], daemon=True).start()
+    for module in modules:
         with suppress(Exception):  # the step that needs it reports the failure
             import_module(module)
     # CuPy's pool collects garbage at each failed allocation, which takes 0.2 s if it has to walk PyTorch's modules.
     gc.freeze()
-    server.serve()
+    serve(*pipes)

@@ -18,14 +18,18 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+import psutil
+
 from ..model.errors import Cancelled, Explained, InputError, RunError
-from . import messages
 from .allocators import Choice, allocator_class
 from .backends.base import Startup
 from .devices import DeviceInfo, require_cupy
+from .handle import GPU
 from .lock import lock_file, locked
+from .messages import SIMPLE_TYPES, receive, send
 from .sharing import OwnProcesses
 
 T = TypeVar("T")
@@ -52,55 +56,37 @@ def child_environment() -> dict[str, str]:
 class Worker:
     """The caller's end of a worker process."""
 
-    def __init__(self, modules: Iterable[str], locks: list[int]) -> None:
+    def __init__(self, modules: Iterable[str], locks: Iterable[int]) -> None:
         # Without the user's allocator settings, what is measured is the GPU's and not this shell's.
         variables = {name: text for name, text in child_environment().items() if not ALLOCATOR_SETTING.fullmatch(name)}
-        self._output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self.output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         self.process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "gpumemlab.device.worker_main", *modules],
+            [sys.executable, "-P", "-u", "-m", "gpumemlab.device.worker_main", str(os.getpid()), *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=self._output,
+            stderr=self.output,
             env=variables | {"OPENBLAS_NUM_THREADS": "1"},
-            pass_fds=locks if os.name == "posix" else [],  # so that they outlast a killed caller
+            pass_fds=[*locks] if os.name == "posix" else [],  # so that they outlast a killed caller
         )
-        self.answering = True  # at first it owes the message that it has started
+        self.started = False
 
-    def send(self, content: bytes) -> None:
-        self.answering = True
-        with suppress(OSError):  # `receive` reports a dead worker
-            messages.write(self.process.stdin, content)
-
-    def receive(self) -> tuple[str, Any]:
-        try:
-            content = messages.read(self.process.stdout)
-        except (EOFError, pickle.UnpicklingError):
-            death = f"the worker process died with exit code {self.process.wait()}"
-            last_line = self.take_output().strip().rpartition("\n")[2]
-            raise RunError(f"{death}: {last_line[:300]}" if last_line else death) from None
-        return pickle.loads(content)
+    @property
+    def alive(self) -> bool:
+        return self.process.returncode is None
 
     def take_output(self) -> str:
         """Return what the process has printed since the last time."""
-        self._output.seek(0)
-        content = self._output.read()
-        if content:
-            self._output.truncate(0)
+        self.output.seek(0)
+        content = self.output.read()
+        self.output.truncate(0)
         return content.decode(errors="replace")
 
     def end(self) -> None:
         """Return once the process is gone, and its GPU memory with it."""
-        if sys.platform == "win32":  # the real interpreter behind a virtual environment's launcher ends with its pipe
-            with suppress(OSError, subprocess.TimeoutExpired):
-                self.process.stdin.close()
-                self.process.wait(0.5)
-        self.process.kill()
+        self.process.kill()  # on Windows, a virtual environment's launcher takes its interpreter with it
         self.process.wait()
-
-    def __del__(self) -> None:
-        for file in self.process.stdin, self.process.stdout, self._output:
-            with suppress(OSError):
-                file.close()
+        with suppress(OSError):  # it may hold a request that was never read
+            self.process.stdin.close()
 
 
 _open_sessions: dict[tuple[int, str, int], Session] = {}
@@ -115,53 +101,43 @@ def open_session(gpu: DeviceInfo) -> Session | None:
     return _open_sessions.get(_key(gpu))
 
 
+@dataclass(eq=False)
 class Session:
     """One measurement's hold on a GPU: its lock, its deadline and its worker processes."""
 
-    def __init__(
-        self,
-        device: DeviceInfo,
-        *,
-        allow_fill: bool = False,
-        timeout: float = TIMEOUT_SECONDS,
-        all_gpus: bool = False,
-        processes: int = 1,
-        allocators: Iterable[Choice] = (),
-        progress: Callable[[float, str], None] = lambda share, text: None,
-        cancel: threading.Event | None = None,
-    ) -> None:
-        """`processes` workers start at once, and import the libraries of `allocators` before the GPU is locked."""
-        require_cupy(device)
-        self.device, self.progress = device, progress
+    device: DeviceInfo
+    allow_fill: bool = False
+    timeout: float = TIMEOUT_SECONDS
+    all_gpus: bool = False
+    processes: int = 1  # so many workers start at once
+    allocators: Iterable[Choice] = ()  # they import the libraries of these before the GPU is locked
+    progress: Callable[[float, str], None] = lambda share, text: None
+    cancel: threading.Event | None = None
+
+    def __post_init__(self) -> None:
+        require_cupy(self.device)
         self.startup: Startup | None = None
         self.versions: dict[str, str] = {}
         self.busy: str | None = None
-        self.lasting_worker: Worker | None = None  # a handle's, which keeps its context from call to call
-        # What a worker may ask of this process.
-        self.services: dict[str, Callable[..., Any]] = {"progress": progress, "lock": self.lock, "opened": self._opened}
-        self._allow_fill, self._timeout, self._cancel = allow_fill, timeout, cancel or threading.Event()
-        self._gpus = sorted(device.siblings(), key=lambda gpu: gpu.spec) if all_gpus else [device]
-        self._processes = processes
-        libraries = [allocator_class(allocator).module for allocator in allocators]
-        self._modules = [] if device.simulated else ["gpumemlab.device.backends.cuda", *libraries]
+        self.services: dict[str, Callable[..., Any]] = {"progress": self.progress, "lock": self.lock}  # for workers
         self._lock_files: dict[str, int] = {}
-        self._workers: list[Worker] = []
         self._spare: list[Worker] = []
-        self._exits = ExitStack()
+        self._opened: list[Worker] = []
         self._awaited: Worker | None = None
-        self.restart_clock()
+        self._locks, self._workers = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
+        gpus = sorted(self.device.siblings(), key=lambda gpu: gpu.spec)
         try:
+            self.restart_clock()
             ended = threading.Event()
-            self._exits.callback(ended.set)
+            self._locks.callback(ended.set)
             threading.Thread(target=self._watch, args=[ended], daemon=True).start()
-            for gpu in self._gpus:
-                self._lock_file(gpu)
-            self.prepare(self._processes)
+            self._lock_files = {gpu.spec: self._locks.enter_context(lock_file(gpu)) for gpu in gpus if gpu.uuid}
+            self.prepare(self.processes)
             for worker in self._spare:  # others can have the GPU meanwhile
-                self._answer(worker)
-            for gpu in self._gpus:
+                self._await_start(worker)
+            for gpu in gpus if self.all_gpus else [self.device]:
                 self.lock(gpu)
             self.restart_clock()
         except BaseException:
@@ -170,52 +146,60 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._exits:
-            while self._workers:
-                self._workers.pop().end()
+        with self._locks:
+            self._workers.close()
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Return `function(gpu, *arguments)`, from a GPU that nothing has used."""
-        worker = self.new_worker()
+        worker = self.open_worker()
         try:
-            return self.call(worker, function, arguments, {}, opens=True)
+            return self.call(worker, function, *arguments)
         finally:
-            if self.device.simulated and not worker.answering:  # whose whole state is one object
+            if self.device.simulated and worker.alive:  # its whole state is one object, so the process can serve again
                 self._spare.append(worker)
             else:
                 worker.end()
 
-    def call(
-        self, worker: Worker, function: Callable[..., T], arguments: tuple[Any, ...], keywords: Any, opens: bool = False
-    ) -> T:
-        if opens:  # before the function is loaded, which may import a library that the simulator must refuse
-            own = {gpu.spec: OwnProcesses.this_process(gpu) for gpu in [self.device, *self.device.siblings()]}
-            if self.lasting_worker:
-                own[self.device.spec] = own[self.device.spec].with_worker(self.lasting_worker.process.pid)
-            worker.send(messages.pack(((self.device, self._allow_fill, own), bool, (), {})))
-            self._answer(worker)
-        worker.send(messages.pack((None, function, arguments, keywords)))
-        return self._answer(worker)
-
     def prepare(self, processes: int) -> None:
         """Start the workers of the next calls to `run`, so that their imports overlap."""
-        while len(self._spare) < (1 if self.device.simulated else processes):
-            self._workers.append(Worker(self._modules, list(self._lock_files.values())))
-            self._spare.append(self._workers[-1])
+        modules = ["gpumemlab.device.backends.cuda", *(allocator_class(each).module for each in self.allocators)]
+        if self.device.simulated:
+            processes, modules = 1, []
+        while len(self._spare) < processes:
+            worker = Worker(modules, self._lock_files.values())
+            self._workers.enter_context(worker.output)
+            self._workers.enter_context(worker.process)  # which closes its pipes
+            self._workers.callback(worker.end)
+            self._spare.append(worker)
 
-    def new_worker(self) -> Worker:
+    def open_worker(self) -> Worker:
+        """Return a worker with a new context. An earlier one is still there only beside an open handle."""
         self.prepare(1)
         worker = self._spare.pop(0)
-        if worker.answering:
-            self._answer(worker)
+        self._await_start(worker)
+        own = {gpu.spec: OwnProcesses.this_process(gpu) for gpu in self.device.siblings()}
+        for earlier in self._opened:
+            if earlier.alive:
+                own[self.device.spec] = own[self.device.spec].with_worker(earlier.process.pid)
+        self._opened.append(worker)
+        startup, self.versions, self.busy = self.call(worker, None, self.device, self.allow_fill, own)
+        self.startup = self.startup or startup
         return worker
+
+    def call(self, worker: Worker, function: Callable[..., Any] | None, /, *arguments: Any, **keywords: Any) -> Any:
+        """Return `function(gpu, ...)` from a worker. Without a function, the worker opens its GPU."""
+        types = set(map(type, [*arguments, *keywords.values()]))
+        simple = types <= SIMPLE_TYPES and getattr(function, "__module__", None) == GPU.__module__
+        with suppress(OSError):  # a dead worker is reported below
+            send(worker.process.stdin, (function, arguments, keywords), simple)
+        return self._answer(worker)
 
     def lock(self, gpu: DeviceInfo) -> None:
         """Hold a GPU until the session ends."""
 
         def waiting() -> None:
-            if self._cancel.is_set():
-                raise Cancelled
+            self.restart_clock()
+            self._check_limits()
             self.progress(0, "waiting for another run on this GPU")
 
         holder = open_session(gpu)
@@ -226,48 +210,43 @@ class Session:
                 f"an open `with gpumemlab.gpu()` block holds {gpu.name}, and this needs the GPU to itself: "
                 "move it out of that block"
             )
-        if not gpu.simulated:
-            self._exits.enter_context(locked(self._lock_file(gpu), waiting))
+        if gpu.uuid:
+            self._locks.enter_context(locked(self._lock_files[gpu.spec], waiting))
         _open_sessions[_key(gpu)] = self
-        self._exits.callback(_open_sessions.pop, _key(gpu))
+        self._locks.callback(_open_sessions.pop, _key(gpu))
 
     def alone(self) -> bool:
         """Return whether the last worker had the GPU to itself."""
         return not self.busy
 
     def restart_clock(self) -> None:
-        self._give_up = time.monotonic() + self._timeout
+        self._deadline = time.monotonic() + self.timeout
 
-    def _lock_file(self, gpu: DeviceInfo) -> int:
-        if not gpu.simulated and gpu.spec not in self._lock_files:
-            self._lock_files[gpu.spec] = self._exits.enter_context(lock_file(gpu))
-        return self._lock_files.get(gpu.spec, -1)
-
-    def _opened(self, startup: Startup, versions: dict[str, str], busy: str | None) -> None:
-        self.startup, self.versions, self.busy = self.startup or startup, versions, busy
+    def _await_start(self, worker: Worker) -> None:
+        if not worker.started:
+            self._answer(worker)
+            worker.started = True
 
     def _answer(self, worker: Worker) -> Any:
         """Serve the worker until it has answered. If that is cut short, nobody can say what it did, so it is ended."""
         try:
             kind, value = self._receive(worker)
             while kind not in ("done", "failed"):
-                if kind != "working":
-                    worker.send(messages.pack(self._serve(kind, value)))
+                send(worker.process.stdin, self._serve(kind, value))
                 kind, value = self._receive(worker)
         except BaseException:
             worker.end()
             raise
         if kind == "done":
-            worker.answering = False
             return value
         error, places, usable = value
-        worker.answering = not usable
-        if places:
+        if not usable:
+            worker.end()
+        if places:  # formatted here, because only this process has the source of a notebook's cells
             text = "In the worker process:\n" + "".join(traceback.format_list(places)).rstrip()
             if type(error) is RunError:
-                error = RunError(f"{error}\n{text}")
-            else:
-                error.add_note(text)
+                raise RunError(f"{error}\n{text}")
+            error.add_note(text)
         raise error
 
     def _serve(self, service: str, arguments: tuple[Any, ...]) -> Any:
@@ -279,25 +258,29 @@ class Session:
             return error
 
     def _receive(self, worker: Worker) -> tuple[str, Any]:
+        self._check_limits()
         self._awaited = worker
         try:
-            self._check_limits()
-            return worker.receive()
-        except RunError:
-            self._check_limits()  # the watch may be what killed it
-            raise
+            return receive(worker.process.stdout)
+        except (EOFError, pickle.UnpicklingError):
+            self._check_limits()  # the watch may be what ended it
+            code = worker.process.wait()
+            last_line = worker.take_output().strip().rpartition("\n")[2]
+            raise RunError(f"the worker process died with exit code {code}. {last_line[:300]}".strip(". ")) from None
         finally:
             self._awaited = None
 
     def _watch(self, ended: threading.Event) -> None:
-        """Kill a worker that is awaited past the deadline or a cancel, as a read from its pipe has no timeout."""
+        """End a worker that is awaited past the deadline or a cancel, as a read from its pipe has no timeout."""
         while not ended.wait(WATCH_SECONDS):
-            worker = self._awaited
-            if worker and (self._cancel.is_set() or time.monotonic() > self._give_up):
-                worker.process.kill()
+            try:
+                self._check_limits()
+            except (Cancelled, TimedOut):
+                if worker := self._awaited:
+                    worker.end()
 
     def _check_limits(self) -> None:
-        if self._cancel.is_set():
+        if self.cancel and self.cancel.is_set():
             raise Cancelled
-        if time.monotonic() > self._give_up:
-            raise TimedOut(f"the measurement timed out after {self._timeout:g} s")
+        if time.monotonic() > self._deadline:
+            raise TimedOut(f"the measurement timed out after {self.timeout:g} s")
