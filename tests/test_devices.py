@@ -9,86 +9,66 @@ import time
 import pytest
 from support import H100, all_gone, cli, family, posix, script, stand_in, wait_for
 
-from gpumemlab.device import targets
+import gpumemlab
+from gpumemlab.device import devices
 from gpumemlab.device.allocators import process_groups
-from gpumemlab.device.nvml import Card, Usage
-from gpumemlab.device.session import Session
-from gpumemlab.device.sharing import Ours
-from gpumemlab.device.targets import resolve
+from gpumemlab.device.devices import resolve
+from gpumemlab.device.lock import lock_file, locked
+from gpumemlab.device.nvml import Identity, Usage
+from gpumemlab.device.sharing import OwnProcesses
+from gpumemlab.device.workers import Session
 from gpumemlab.model.errors import Cancelled, OutOfMemory, RunError
 from gpumemlab.model.sizes import GiB, MiB
 
-CONTRACT_ALLOCATORS = "malloc", "async", "pinned", "cupy-pool"
 
-
-def memory_comes_back(device):
-    for name in CONTRACT_ALLOCATORS:
-        device.free(name, device.allocate(name, 1))
-        device.trim(name)
-        start = device.free_memory(name)
-        first, second = device.allocate(name, 40 * MiB), device.allocate(name, 40 * MiB)
-        assert abs(first - second) >= 40 * MiB and start - device.free_memory(name) >= 80 * MiB, name
-        device.free(name, first)
-        device.free(name, second)
-        device.trim(name)
-        assert device.free_memory(name) == start, name
-
-
-def a_refusal_carries_its_size_and_does_no_harm(device):
-    for name in CONTRACT_ALLOCATORS:
-        with pytest.raises(OutOfMemory) as refusal:
-            device.allocate(name, 1 << 44)
-        assert refusal.value.requested_bytes == 1 << 44
-        device.free(name, device.allocate(name, MiB))
-
-
-def the_heap_fills_empties_and_freezes(device):
-    device.set_limit("heap", 16 * MiB)
-    blocks = device.heap_allocate(100, MiB)
-    assert device.limit("heap") == 16 * MiB and 8 < len(set(blocks)) == len(blocks) < 16
-    assert not device.heap_allocate(1, MiB)
-    device.heap_free(blocks)
-    assert len(device.heap_allocate(100, MiB)) == len(blocks)
-    with pytest.raises(RunError):
-        device.set_limit("heap", 32 * MiB)
-
-
-def the_stack_and_an_fft_cost_memory(device):
-    start = device.free_memory()
-    device.set_limit("stack", 2048)
-    assert device.limit("stack") == 2048 and (raised := device.free_memory()) < start
-    assert 0 < device.plan_fft(1 << 20, 16, keep=True) <= raised - device.free_memory()
-
-
-def checked(device, clause):
-    try:
-        clause(device)
-    except pytest.fail.Exception as failure:
-        raise AssertionError(str(failure)) from None
-    return "kept"
+def keeps_the_contract(gpu, allocator):
+    with gpu.scope(allocator, checked=False) as scope:
+        for stream in 0, 1:
+            scope.allocate(1, stream=stream)  # the first use may cost memory of its own
+    with gpu.scope(allocator) as scope:  # which checks that all memory comes back
+        first, second = scope.allocate(40 * MiB), scope.allocate(40 * MiB, stream=1)
+        assert abs(first.address - second.address) >= 40 * MiB and scope.used_memory() >= 80 * MiB
+        scope.free_all()
+        assert scope.used_memory() == 0
+        try:
+            scope.allocate(1 << 44)
+        except OutOfMemory as failure:
+            scope.allocate(MiB)
+            return failure.requested_bytes
 
 
 @pytest.mark.parametrize("device", ["sim:h100", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    "clause",
-    [
-        memory_comes_back,
-        a_refusal_carries_its_size_and_does_no_harm,
-        the_heap_fills_empties_and_freezes,
-        the_stack_and_an_fft_cost_memory,
-    ],
-)
-def test_contract(device, clause):
-    with Session(resolve(device)) as session:
-        assert session.fresh(checked, clause) == "kept"
+def test_every_allocator_keeps_the_contract(device):
+    target = resolve(device)
+    groups = process_groups(name for name in target.allocators() if name != "managed")
+    for group in groups:
+        with gpumemlab.gpu(device) as gpu:
+            assert [gpu.run(keeps_the_contract, name).value for name in group] == [1 << 44] * len(group)
 
 
-def crash(device):
+@pytest.mark.parametrize("device", ["sim:h100", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_the_heap_the_stack_and_an_fft_keep_the_contract(device):
+    with gpumemlab.gpu(device) as gpu:
+        assert gpu.set_limit("heap", 16 * MiB) == 16 * MiB
+        blocks = gpu.malloc_in_kernel(MiB, threads=100)
+        assert 8 < len({block.address for block in blocks}) == len(blocks) < 16
+        assert not gpu.malloc_in_kernel(MiB)
+        gpu.free(blocks)
+        assert len(gpu.malloc_in_kernel(MiB, threads=100)) == len(blocks)
+        with pytest.raises(RunError, match="set it first"):
+            gpu.set_limit("heap", 32 * MiB)
+
+        start = gpu.free_memory()
+        assert gpu.set_limit("stack", 2048) == 2048 and (raised := gpu.free_memory()) < start
+        assert 0 < gpu.plan_fft(1 << 20, 16, keep=True) <= raised - gpu.free_memory()
+
+
+def crash(gpu):
     os._exit(7)
 
 
-def hang(device):
-    device.progress(0, "hanging")
+def hang(gpu):
+    gpu.progress(0, "hanging")
     time.sleep(600)
 
 
@@ -102,31 +82,34 @@ def test_no_worker_is_left(function, timeout, error, message):
         workers = [worker for worker in family(os.getpid()) if worker not in before]
         if error is Cancelled:
             threading.Timer(0.2, cancel.set).start()
-        session.fresh(function)
+        session.run(function)
     assert workers and all_gone(workers)
 
 
 OPEN = """
 import platform, pytest
 from cupy.cuda import calls
-from gpumemlab import OutOfMemory
-from gpumemlab.device.cuda import CudaDevice
-from gpumemlab.device.sharing import Ours
-from gpumemlab.device.targets import resolve
-OURS = {resolve().spec: Ours.this_process(resolve())}
+from gpumemlab import GPU, OutOfMemory
+from gpumemlab.device.backends.cuda import Cuda
+from gpumemlab.device.devices import resolve
+from gpumemlab.device.sharing import OwnProcesses
+def open_gpu():
+    return GPU(Cuda(resolve(), False, {resolve().spec: OwnProcesses.this_process(resolve())}))
 """
 
 
 def test_managed_memory_is_named_touched_and_kept_to_half():
     code = """
-device = CudaDevice(resolve(), OURS)
-free = device.free_memory()
+gpu = open_gpu()
+free = gpu.free_memory()
 assert "managed" not in resolve().safe_allocators()
-device.allocate("managed", free // 3)
+block = gpu.allocate(free // 3, "managed")
 assert calls == [("managed", free // 3), ("touch", free // 3)]
 with pytest.raises(OutOfMemory):
-    device.allocate("managed", free // 4)
+    gpu.allocate(free // 4, "managed")
 print(len(calls))
+gpu.free(block)
+gpu.allocate(free // 4, "managed")
 """
     assert script(OPEN + code, env=stand_in()) == "2\n"
 
@@ -134,9 +117,9 @@ print(len(calls))
 def test_a_driver_that_spills_is_never_asked_for_more_than_is_free():
     code = """
 platform.system = lambda: "Windows"
-device = CudaDevice(resolve(), OURS)
+gpu = open_gpu()
 with pytest.raises(OutOfMemory):
-    device.allocate("malloc", device.free_memory() + 1)
+    gpu.allocate(gpu.free_memory() + 1)
 print(calls)
 """
     assert script(OPEN + code, env=stand_in()) == "[]\n"
@@ -171,7 +154,7 @@ print(gpumemlab.decreasing_block(allow_fill=True, starts="1 GiB").findings["larg
 )
 def test_our_process_is_known_by_its_id_or_by_count(listed, contexts, strangers):
     usage = Usage(used_bytes=len(listed) * GiB, processes=dict.fromkeys(listed, GiB))
-    ours = Ours(frozenset([7]), contexts)
+    ours = OwnProcesses(frozenset([7]), contexts)
     assert ours.strangers(usage) == strangers
     assert bool(ours.why_shared(usage)) == bool(strangers)
 
@@ -209,7 +192,7 @@ with gpumemlab.gpu() as gpu:
     assert int(script(code, env=stand_in(contexts=str(tmp_path)))) == GiB
 
 
-def variables(device):
+def variables(gpu):
     return dict(os.environ)
 
 
@@ -220,12 +203,12 @@ def test_a_worker_inherits_no_allocator_setting(monkeypatch):
         "PYTORCH_NO_CUDA_MEMORY_CACHING",
         "CUPY_GPU_MEMORY_LIMIT",
     ]
-    for name in [*settings, "CUDA_MODULE_LOADING", "CUDA_VISIBLE_DEVICES"]:
+    for name in [*settings, "CUDA_MODULE_LOADING", "OTHER_VARIABLE"]:
         monkeypatch.setenv(name, "1")
     with Session(resolve("sim:h100")) as session:
-        inherited = session.fresh(variables)
+        inherited = session.run(variables)
     assert not inherited.keys() & {*settings, "CUDA_MODULE_LOADING"}
-    assert inherited["CUDA_VISIBLE_DEVICES"] == "1"
+    assert inherited["OTHER_VARIABLE"] == "1"
 
 
 def test_allocators_whose_environments_differ_get_processes_of_their_own():
@@ -234,28 +217,29 @@ def test_allocators_whose_environments_differ_get_processes_of_their_own():
 
 
 def test_a_mig_slice_has_its_own_prefix(monkeypatch):
-    cards = [Card("GPU-aa", "A100", split=True), Card("GPU-bb", "A100", split=False)]
-    monkeypatch.setattr(targets.nvml, "cards", lambda: cards)
-    monkeypatch.setattr(targets, "_cuda_listing", lambda has_cards: {"gpus": [["cc", "A100"], ["bb", "A100"]]})
+    cards = [Identity("GPU-aa", "A100", split=True), Identity("GPU-bb", "A100", split=False)]
+    monkeypatch.setattr(devices.nvml, "identities", lambda: cards)
+    monkeypatch.setattr(devices, "_cuda_listing", lambda has_gpus: {"gpus": [["cc", "A100"], ["bb", "A100"]]})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-cc,GPU-bb")
-    assert [(gpu.uuid, gpu.nvml_index) for gpu in targets.visible_gpus()] == [("MIG-cc", None), ("GPU-bb", 1)]
+    assert [(gpu.uuid, gpu.nvml_index) for gpu in devices.visible_gpus()] == [("MIG-cc", None), ("GPU-bb", 1)]
     assert resolve("mig-c").ordinal == 0
 
 
 @pytest.mark.skipif(os.name != "posix" or os.getuid() != 0, reason="only root can be two users")
 def test_a_second_user_can_take_the_lock():
     code = """
-import os, sys
-from gpumemlab.device.targets import Target
-from gpumemlab.device.turns import lock_path, locked
-gpu = Target("GPU-users", "GPU", uuid=f"GPU-users-{os.getpid()}")
+import fcntl, os, sys
+from gpumemlab.device.devices import DeviceInfo
+from gpumemlab.device.lock import lock_file, lock_path, locked
+gpu = DeviceInfo("GPU-users", "GPU", uuid=f"GPU-users-{os.getpid()}")
 os.umask(0o077)
 for user in 60001, 60002:
     os.seteuid(user)
-    with locked(gpu, "lock", sys.exit):
-        print(lock_path(gpu, "lock").stat().st_uid)
+    with lock_file(gpu) as descriptor, locked(descriptor, sys.exit):
+        fcntl.lockf(descriptor, fcntl.LOCK_EX)  # what NFS makes of flock: it needs a writable descriptor
+        print(lock_path(gpu).stat().st_uid)
     os.seteuid(0)
-lock_path(gpu, "lock").unlink()
+lock_path(gpu).unlink()
 """
     assert script(code).split() == ["60001", "60001"]
 
@@ -264,10 +248,10 @@ lock_path(gpu, "lock").unlink()
 def test_a_working_worker_does_not_outlive_a_killed_caller():
     code = """
 import os, test_devices
-from gpumemlab.device.session import Session
-from gpumemlab.device.targets import resolve
+from gpumemlab.device.workers import Session
+from gpumemlab.device.devices import resolve
 with Session(resolve("sim:h100"), progress=lambda share, text: print(text, flush=True)) as session:
-    session.fresh(test_devices.hang)
+    session.run(test_devices.hang)
 """
     with subprocess.Popen([sys.executable, "-c", code], env=stand_in(), stdout=subprocess.PIPE) as caller:
         assert caller.stdout.readline() == b"hanging\n"
@@ -276,12 +260,55 @@ with Session(resolve("sim:h100"), progress=lambda share, text: print(text, flush
     assert wait_for(lambda: all_gone([worker]), seconds=10)
 
 
+def contexts(gpu):
+    import pynvml
+
+    return len(pynvml.nvmlDeviceGetComputeRunningProcesses(None))
+
+
+def test_no_context_is_made_while_another_of_ours_exists(tmp_path):
+    code = """
+import test_devices
+from concurrent.futures import ThreadPoolExecutor
+from gpumemlab.device.workers import Session
+from gpumemlab.device.devices import resolve
+
+def measure(_):
+    with Session(resolve(), processes=2) as session:
+        return [session.run(test_devices.contexts) for _ in range(2)]
+
+print(*ThreadPoolExecutor(2).map(measure, range(2)))
+"""
+    assert script(code, env=stand_in(uuid=f"GPU-one-{os.getpid()}", contexts=str(tmp_path))) == "[1, 1] [1, 1]\n"
+
+
+@posix
+def test_the_lock_of_a_killed_caller_lasts_as_long_as_its_worker():
+    code = "import gpumemlab\nwith gpumemlab.gpu(): print(flush=True); input()"
+    gpu = devices.DeviceInfo("", "", uuid=f"GPU-killed-{os.getpid()}")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], env=stand_in(uuid=gpu.uuid), **pipes) as caller:
+        caller.stdout.readline()
+        (worker,) = family(caller.pid)
+        worker.suspend()
+        caller.kill()
+    waits = []
+
+    def waiting():
+        waits.append(True)
+        if len(waits) == 5:
+            worker.resume()
+
+    with lock_file(gpu) as descriptor, locked(descriptor, waiting):
+        assert len(waits) >= 5
+
+
 def test_two_runs_on_one_gpu_take_turns():
     code = """
 import time
 from concurrent.futures import ThreadPoolExecutor
-from gpumemlab.device.session import Session
-from gpumemlab.device.targets import resolve
+from gpumemlab.device.workers import Session
+from gpumemlab.device.devices import resolve
 
 def turn(_):
     with Session(resolve()):

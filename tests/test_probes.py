@@ -1,24 +1,25 @@
 import pytest
 from support import H100
 
-from gpumemlab.device.simulator import Simulator
-from gpumemlab.device.steps.filling import measure_regions
-from gpumemlab.device.steps.launch import measure_launch
-from gpumemlab.device.steps.rules import find_rules
+from gpumemlab.device.allocators import Malloc
+from gpumemlab.device.backends.simulator import Simulator
+from gpumemlab.device.handle import GPU
+from gpumemlab.device.probes.largest import measure_regions
+from gpumemlab.device.probes.launch import measure_launch
+from gpumemlab.device.probes.rules import find_rules
 from gpumemlab.model.errors import OutOfMemory
 from gpumemlab.model.sizes import MiB
 
 
 class Flaky(Simulator):
-    """Refuses the first request for its largest block."""
+    """Fails the first request for its largest block."""
 
     refused = False
 
-    def allocate(self, allocator, size):
+    def before_taking(self, size):
         if size == H100.free_bytes - H100.withheld_bytes and not self.refused:
             self.refused = True
             raise OutOfMemory(size)
-        return super().allocate(allocator, size)
 
 
 class Crowded(Simulator):
@@ -26,27 +27,26 @@ class Crowded(Simulator):
 
     requests = 0
 
-    def allocate(self, allocator, size):
+    def before_taking(self, size):
         self.requests += 1
         if self.requests == 1:
-            self.visitor = super().allocate("malloc", 2 * MiB)
+            self.visitor = self.allocators[Malloc].allocate(2 * MiB)
         if self.requests == self.visit:
-            self.free("malloc", self.visitor)
-        return super().allocate(allocator, size)
+            self.allocators[Malloc].free(self.visitor)
 
 
 @pytest.mark.parametrize(("make", "visit"), [(Flaky, None), *((Crowded, visit) for visit in range(2, 12))])
 def test_a_passing_refusal_does_not_shorten_the_largest_block(make, visit):
     device = make(H100)
     device.visit = visit
-    regions, fields = measure_regions(device, H100.allocators["malloc"])
+    regions, fields = measure_regions(GPU(device), 2 * MiB)
     assert [region.size for region in regions] == [H100.free_bytes - H100.withheld_bytes]
     assert fields["withheld_bytes"] == H100.withheld_bytes
 
 
 @pytest.mark.parametrize("allocator", ["torch", "torch-expandable"])
 def test_the_two_kinds_of_pytorch_segments_are_told_apart(allocator):
-    found = find_rules(Simulator(H100), allocator)
+    found = find_rules(GPU(Simulator(H100)), allocator)
     assert found == H100.allocators[allocator].model_copy(update={"check": None})
 
 
@@ -54,5 +54,5 @@ def test_the_two_kinds_of_pytorch_segments_are_told_apart(allocator):
     ("limit", "pages"), [(528, -64), (1040, 2), (1216, 24), (1232, 27), (2572, 200), (65_552, 8318)]
 )
 def test_a_stack_limit_costs_what_it_did_on_an_h100(limit, pages):
-    measured = H100.model_copy(update={"launch": measure_launch(Simulator(H100))})
+    measured = H100.model_copy(update={"launch": measure_launch(GPU(Simulator(H100)))})
     assert measured.stack_cost(limit) == H100.stack_cost(limit) == pages * 2 * MiB

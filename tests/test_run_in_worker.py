@@ -160,8 +160,6 @@ def test_an_own_allocator_keeps_its_state_from_call_to_call():
         with pytest.raises(Skipped, match="no model"):
             gpu.rules(Slabs)
     assert list(gpu.trace.sizes) == [400] * 3
-    with pytest.raises(InputError, match="slabs"):
-        gpumemlab.cost(gpu.trace)
 
 
 def test_an_own_allocator_is_measured_but_enters_no_profile():

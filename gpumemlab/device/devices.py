@@ -59,26 +59,26 @@ def visible_gpus() -> list[DeviceInfo]:
 
 @cache
 def _gpus(visible: str | None) -> list[DeviceInfo]:
-    cards, version = nvml.cards(), nvml.driver_version()
-    if len(cards) == 1 and visible in (None, "0") and not cards[0].split:
-        names = {cards[0].uuid: cards[0].name}  # no order to get wrong, so CUDA need not be asked
-    elif not cards and not driver.library():
+    known, version = nvml.identities(), nvml.driver_version()
+    if len(known) == 1 and visible in (None, "0") and not known[0].split:
+        names = {known[0].uuid: known[0].name}  # no order to get wrong, so CUDA need not be asked
+    elif not known and not driver.library():
         names = {}
     else:
-        listing = _cuda_listing(has_cards=bool(cards))
-        names = {_with_prefix(identity, name, cards): name for identity, name in listing.get("gpus", [])}
+        listing = _cuda_listing(has_gpus=bool(known))
+        names = {_with_prefix(identity, name, known): name for identity, name in listing.get("gpus", [])}
         version = version or f"CUDA {listing.get('version')}"
-    indices = {card.uuid: index for index, card in enumerate(cards)}
+    indices = {each.uuid: index for index, each in enumerate(known)}
     return [
         DeviceInfo(uuid, name, ordinal, uuid, indices.get(uuid), version)
         for ordinal, (uuid, name) in enumerate(names.items())
     ]
 
 
-def _cuda_listing(has_cards: bool) -> dict[str, Any]:
+def _cuda_listing(has_gpus: bool) -> dict[str, Any]:
     script = subprocess.run([sys.executable, "-I", "-S", driver.__file__], capture_output=True, timeout=60)
     listing = json.loads(script.stdout or '{"status": "a crash"}')
-    only_a_toolkit = listing["status"] == driver.STUB_LIBRARY and not has_cards
+    only_a_toolkit = listing["status"] == driver.STUB_LIBRARY and not has_gpus
     if listing["status"] not in (driver.SUCCESS, driver.NO_DEVICE) and not only_a_toolkit:
         raise InputError(
             f"the NVIDIA driver is installed but CUDA does not start (cuInit gave {listing['status']}): "
@@ -87,11 +87,11 @@ def _cuda_listing(has_cards: bool) -> dict[str, Any]:
     return listing
 
 
-def _with_prefix(identity: str, name: str, cards: list[nvml.Card]) -> str:
-    """A UUID as NVML and CUDA_VISIBLE_DEVICES know it. CUDA itself gives a card's and a MIG slice's alike."""
-    if any(card.uuid == f"GPU-{identity}" for card in cards):
+def _with_prefix(identity: str, name: str, known: list[nvml.Identity]) -> str:
+    """A UUID as NVML and CUDA_VISIBLE_DEVICES know it. CUDA itself gives a GPU's and a MIG slice's alike."""
+    if any(each.uuid == f"GPU-{identity}" for each in known):
         return f"GPU-{identity}"
-    is_slice = any(card.split for card in cards) or "MIG" in name.split()
+    is_slice = any(each.split for each in known) or "MIG" in name.split()
     return f"MIG-{identity}" if is_slice else f"GPU-{identity}"
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
+from types import CodeType
 from typing import IO, Any
 
 import cloudpickle
@@ -18,6 +20,8 @@ class _Pickler(cloudpickle.Pickler):
     """Carries the functions and classes of a notebook too."""
 
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle would drop the file's name, which a traceback needs
+            return marshal.loads, (marshal.dumps(value),)
         if not isinstance(value, type) and hasattr(value, "__cuda_array_interface__"):
             raise TypeError("an array on the GPU; copy it to the host first")  # it would make a context at the far end
         return super().reducer_override(value)

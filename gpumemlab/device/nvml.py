@@ -9,7 +9,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Card:
+class Identity:
     uuid: str
     name: str
     split: bool  # by MIG, into GPUs with UUIDs of their own
@@ -20,7 +20,7 @@ class Usage:
     reserved_bytes: int | None = None
     used_bytes: int | None = None
     free_bytes: int | None = None
-    total_bytes: int | None = None  # the whole card, with the driver's reserve
+    total_bytes: int | None = None  # the whole GPU, with the driver's reserve
     processes: dict[int, int | None] | None = None
     display: bool | None = None
 
@@ -51,19 +51,19 @@ def driver_version() -> str | None:
 
 
 def cuda_major() -> int | None:
-    """The newest CUDA that the driver runs."""
+    """Return the newest CUDA that the driver runs."""
     return _ask(lambda nvml: nvml.nvmlSystemGetCudaDriverVersion() // 1000)
 
 
-def cards() -> list[Card]:
-    """In NVML's order."""
+def identities() -> list[Identity]:
+    """Return the GPUs in NVML's order."""
 
-    def card(nvml: Any, index: int) -> Card:
+    def identity(nvml: Any, index: int) -> Identity:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         split = _ask(lambda _: nvml.nvmlDeviceGetMigMode(handle)[0])
-        return Card(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), bool(split))
+        return Identity(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), bool(split))
 
-    return _ask(lambda nvml: [card(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]) or []
+    return _ask(lambda nvml: [identity(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]) or []
 
 
 def usage(uuid: str) -> Usage:

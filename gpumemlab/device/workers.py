@@ -21,8 +21,6 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-import psutil
-
 from ..model.errors import Cancelled, Explained, InputError, RunError
 from .allocators import Choice, allocator_class
 from .backends.base import Startup

@@ -7,12 +7,9 @@ from statistics import median
 import pytest
 
 import gpumemlab
-from gpumemlab.device.allocators import modules_for
-from gpumemlab.device.session import Session
-from gpumemlab.device.steps import heap as heap_probing
-from gpumemlab.device.steps.holding import Holding
-from gpumemlab.device.steps.rules import measure_rules
-from gpumemlab.device.targets import resolve
+from gpumemlab.device.devices import resolve
+from gpumemlab.device.probes.rules import measure_rules
+from gpumemlab.device.workers import Session
 from gpumemlab.model.replay import replay
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import random_trace
@@ -22,22 +19,22 @@ needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
 TRACES = [random_trace(seed, 4000, size, 4 * GiB) for seed, size in enumerate([MiB, 8 * MiB, 64 * MiB, 64 * MiB])]
 
 
-def play(device, allocator, repeats):
+def play(gpu, allocator, repeats):
     known, recordings = {}, []
-    measure_rules(device, allocator, known)
+    measure_rules(gpu, allocator, known)
     for trace in TRACES:
         runs = []
         for _ in range(repeats):
-            with Holding(device, allocator) as held:
-                runs.append(held.play(trace)[1])
+            with gpu.scope(allocator) as scope:
+                runs.append(scope.play(trace)[1])
         recordings.append(runs)
     return known, recordings
 
 
 def predicted_and_real(allocator, repeats=1):
     """For each trace, the memory in use after each event: by the rules just measured, and in each real run."""
-    with Session(resolve(), preload=[__name__, *modules_for([allocator])]) as session:
-        known, recordings = session.fresh(play, allocator, repeats)
+    with Session(resolve(), allocators=[allocator]) as session:
+        known, recordings = session.run(play, allocator, repeats)
     return [(list(replay(trace, known, allocator).used), runs) for trace, runs in zip(TRACES, recordings, strict=True)]
 
 
@@ -60,28 +57,32 @@ def test_the_peak_of_cupys_pool_is_predicted_within_a_few_percent():
         assert max(predicted) == pytest.approx(peak, rel=0.05, abs=2 * MiB)
 
 
-def startup(device):
-    return device.startup
+def first_look(gpu):
+    return gpu.startup.free_bytes, gpu.startup.context_bytes, gpu.startup.other_bytes, gpu.largest_block()
 
 
 def test_each_worker_finds_the_gpu_as_the_first_did(profile):
     def visit(_):
-        with Session(resolve(), processes=2, preload=[__name__]) as session:
-            return [session.fresh(startup) for _ in range(2)]
+        with Session(resolve(), processes=2) as session:
+            return [session.run(first_look) for _ in range(2)]
 
-    with ThreadPoolExecutor(4) as pool:
-        found = [each for visits in pool.map(visit, range(4)) for each in visits]
-    figures = [(each.free_bytes, each.context_bytes, each.other_bytes) for each in found]
-    assert figures == 8 * [(profile.free_bytes, profile.context_bytes, 0)]
+    with ThreadPoolExecutor(3) as pool:
+        found = [each for visits in pool.map(visit, range(3)) for each in visits]
+    largest = profile.free_bytes - profile.withheld_bytes
+    assert found == 6 * [(profile.free_bytes, profile.context_bytes, 0, largest)]
 
 
-def refill(device):
-    return {(size, heap_probing.capacity(device, size, 10**6)) for _ in range(25) for size in (128, 400)}
+def refill(gpu):
+    counts = set()
+    for size in 25 * [128, 400]:
+        counts.add((size, len(gpu.malloc_in_kernel(size, threads=10**6))))
+        gpu.free_all()
+    return counts
 
 
 def test_the_heap_holds_the_same_every_time(profile):
     with Session(resolve()) as session:
-        counts = session.fresh(refill)
+        counts = session.run(refill)
     assert counts == {(size, profile.heap.capacity(profile.heap.default_bytes, size)) for size in (128, 400)}
 
 

@@ -9,14 +9,11 @@ pytestmark = pytest.mark.gpu
 def test_small_blocks_cost_what_is_predicted_and_the_probes_agree_with_the_profile(profile):
     rules = profile.allocators["malloc"]
     with gpumemlab.gpu() as gpu:
-        before = gpu.free_memory()
-        for _ in range(100_000):
-            gpu.allocate(400)
-        cost = before - gpu.free_memory()
+        cost = gpu.run(lambda gpu: len([gpu.allocate(400) for _ in range(100_000)])).used_bytes
+        assert gpu.rules().page_bytes == rules.page_bytes
         largest = gpu.largest_block()
         with pytest.raises(gpumemlab.OutOfMemory):
             gpu.allocate(largest + 1)
-        assert gpu.rules().page_bytes == rules.page_bytes
     assert cost == round_up(100_000 * round_up(400, rules.granule_bytes), rules.page_bytes)
     assert largest == profile.free_bytes - profile.withheld_bytes - cost
 
@@ -37,3 +34,36 @@ def test_the_least_heap_serves_every_thread_and_the_default_does_not():
         assert gpu.set_limit("heap", least) == least > default
         assert len(gpu.malloc_in_kernel(3_686_400, threads=8)) == 8
         assert not gpu.malloc_in_kernel(3_686_400)
+
+
+def write_at(gpu, index):
+    import cupy
+
+    block = gpu.allocate(4)
+    source = 'extern "C" __global__ void write(int* data, long long index) { data[index] = 7; }'
+    cupy.RawKernel(source, "write")((1,), (1,), (cupy.uint64(block.address), cupy.int64(index)))
+    return block.size
+
+
+def test_a_kernel_is_timed_and_its_crash_leaves_the_gpu_as_it_was(profile):
+    with gpumemlab.gpu() as gpu:
+        run = gpu.run(write_at, 0)
+        assert run.value == 4 and run.seconds > 0 and run.used_bytes > 0
+        with pytest.raises(gpumemlab.InputError, match="copy it to the host"):
+            gpu.run(lambda gpu: __import__("cupy").zeros(3))
+        with pytest.raises(gpumemlab.RunError, match="IllegalAddress"):
+            gpu.run(write_at, 1 << 40)
+        with pytest.raises(gpumemlab.RunError, match="again"):
+            gpu.free_memory()
+    with gpumemlab.gpu() as gpu:
+        assert gpu.largest_block() == profile.free_bytes - profile.withheld_bytes
+
+
+def test_only_the_retained_pool_keeps_its_memory_at_a_sync():
+    def allocate_and_free(gpu, allocator):
+        gpu.free(gpu.allocate("1 GiB", allocator))
+
+    with gpumemlab.gpu() as gpu:
+        kept = [gpu.run(allocate_and_free, name).used_bytes for name in ("async", "async-retained")]
+        gpu.trim()
+        assert (kept, gpu.used_memory()) == ([0, 1 << 30], 0)
