@@ -1,6 +1,7 @@
 """Numbers, lists and files as people type and save them."""
 
 import gzip
+import lzma
 import tracemalloc
 from typing import Annotated, Literal
 
@@ -121,8 +122,10 @@ def test_the_limit_counts_what_a_file_unpacks_to(tmp_path):
         read_bytes(tmp_path / "file.gz", MiB)
 
 
-def test_a_cut_gzip_file_is_named(tmp_path):
-    (tmp_path / "file.gz").write_bytes(gzip.compress(bytes(range(256)) * 9)[:-20])
+@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
+@pytest.mark.parametrize("spoil", [lambda good: good[:-20], lambda good: good[:12] + b"\xff" * 9 + good[21:]])
+def test_a_cut_or_damaged_archive_is_named(tmp_path, pack, spoil):
+    (tmp_path / "file.gz").write_bytes(spoil(pack(bytes(range(256)) * 9)))
     with pytest.raises(InputError, match="cannot read .*file.gz"):
         read_bytes(tmp_path / "file.gz", MiB)
 

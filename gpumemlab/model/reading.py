@@ -6,7 +6,6 @@ import csv
 import gc
 import io
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -22,7 +21,7 @@ from .sizes import MiB, format_size, split_list
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-CHUNK_BYTES = 16 * MiB
+CHUNK_BYTES = MiB
 MAX_YAML_BYTES, MAX_YAML_ITEMS = 32 * MiB, 1_000_000
 HEADER_LINES, LONGEST_HEADER = 100, 10_000
 SEPARATORS = ",;\t| "
@@ -38,8 +37,10 @@ def open_bytes(path: Path, limit: int) -> Iterator[BinaryIO]:
         _check_size(path, path.stat().st_size, limit)
         with path.open("rb") as stored, xopen(stored, "rb", threads=0) as file:
             yield file
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    except InputError:
+        raise
+    except Exception as error:  # each compression library has errors of its own
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error!s}") from None
 
 
 def check_unpacked_size(path: Path, limit: int) -> None:

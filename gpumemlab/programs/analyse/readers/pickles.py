@@ -34,8 +34,6 @@ def load_pickle(path: Path) -> Any:
             return _DataOnly(file).load()
         except MemoryError:
             problem = "it is damaged, or too large for this machine's RAM (record it with a lower max_entries)"
-        except EOFError:
-            problem = "it is cut off"
         except Exception as error:  # a damaged pickle can raise nearly anything
-            problem = f"{error!s:.200}"
+            problem = f"it is cut off, damaged, or not from torch.cuda.memory._dump_snapshot ({error!s:.200})"
     raise InputError(f"{path} is not a readable PyTorch snapshot: {problem}")

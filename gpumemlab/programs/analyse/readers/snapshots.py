@@ -110,7 +110,9 @@ def parse_snapshots(data: Any, source: str = "this") -> list[Snapshot]:
         if not found:
             raise InputError("it holds no allocations (backend:cudaMallocAsync records none)")
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        detail = f"it has no {error}" if isinstance(error, KeyError) else str(error)
+        detail = str(error)
+        if not isinstance(error, InputError):
+            detail = f"it is not laid out as torch.cuda.memory._snapshot() is ({type(error).__name__}: {error})"
         raise InputError(f"{source} is not a usable PyTorch snapshot: {detail:.200}") from None
     return found
 
