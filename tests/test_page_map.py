@@ -1,6 +1,5 @@
 """The page map, against the model, the fragmentation experiment and recorded jobs."""
 
-from dataclasses import replace
 from importlib.resources import files
 
 import pandas
@@ -13,8 +12,8 @@ import gpumemlab
 from gpumemlab.model.replay import replay
 from gpumemlab.model.sizes import GiB, KiB, MiB, TiB
 from gpumemlab.model.trace import Trace, random_trace
-from gpumemlab.widgets.page_sources import of_result, of_trace
-from gpumemlab.widgets.page_view import PageView
+from gpumemlab.programs.analyse.page_map import source_of
+from gpumemlab.widgets.page_map import PageView, sources_of
 
 DIED = files("gpumemlab") / "samples" / "fragmented.pickle.gz"
 
@@ -28,8 +27,10 @@ def live(source, **options):
 
 
 def held_once_emptied(trace, events, allocator, profile):
-    start = trace.first(events)
-    start = replace(start, trims=[events])
+    start = Trace()
+    for op, name, size in list(trace.rows())[:events]:
+        start.allocate(name, size) if op == "alloc" else start.free(name)
+    start.trims.append(events)
     start.allocate("nothing", 0)  # an event after the trim, at which to read
     return replay(start, profile.allocators, allocator).used[-1]
 
@@ -42,8 +43,8 @@ def test_stranded_is_what_an_emptied_pool_holds_beyond_the_live_blocks(device, s
     for allocator in profile.allocators:
         priced = gpumemlab.cost(trace, allocator, device)
         emptied, requested = held_once_emptied(trace, event + 1, allocator, profile), priced.requested[event]
-        expected = {"live": requested, "stranded": emptied - requested, "cached": priced.used[event] - emptied}
-        assert PageView(of_trace(priced, None, None), event).parts == expected, allocator
+        expected = {"allocated": requested, "stranded": emptied - requested, "cached": priced.used[event] - emptied}
+        assert PageView(source_of(priced), event).parts == expected, allocator
 
 
 @pytest.mark.parametrize(
@@ -53,9 +54,9 @@ def test_the_map_of_a_fragmentation_result_ends_at_its_findings(device, block_si
     result = gpumemlab.fragmentation(device, block_size=block_size)
     outcomes = result.tables["outcome"].to_dict("records")
     assert len(outcomes) == 4 * len(gpumemlab.profile(device).allocators)
-    for source, outcome in zip(of_result(result, None), outcomes, strict=True):
-        measured = {name: outcome[f"{name}_bytes"] for name in ("live", "stranded", "cached")}
-        assert PageView(source, source.first_event).parts == measured, (source.allocator, source.subject)
+    for source, outcome in zip(sources_of(result, None), outcomes, strict=True):
+        measured = [outcome[f"{name}_bytes"] for name in ("live", "stranded", "cached")]
+        assert list(PageView(source, source.first_event).parts.values()) == measured, (source.allocator, source.subject)
 
 
 def test_a_page_keeps_its_number_and_any_page_tells_what_pins_it():
@@ -63,16 +64,16 @@ def test_a_page_keeps_its_number_and_any_page_tells_what_pins_it():
     view = live(rows)
     pins = {}
     for event in 12, 18:
-        view.slider.value = event
+        view.event.box.value = str(event)
         for page in range(12):
             view.page.box.value = str(page)
-            pins[event, page] = text(view.pins)
-    kept = [page for page in range(12) if "not held" not in pins[18, page]]
+            pins[event, page] = text(view.blocks)
+    kept = [page for page in range(12) if "not reserved" not in pins[18, page]]
     assert len(kept) == 6 and all(pins[12, page] == pins[18, page] for page in kept)
-    assert all(any(f"<{n}> 1,048,577 B" in pins[12, page] for page in range(12)) for n in range(12))
-    assert "Stranded memory, by page" in text(view.tables)
-    view.slider.value = 12
-    assert "The 8 of 12 pages" in text(view.tables)
+    assert all(any(f"<{n}> 1 MiB + 1 B" in pins[12, page] for page in range(12)) for n in range(12))
+    assert text(view.tables).count("(1 MiB)") == 6
+    view.event.box.value = "12"
+    assert text(view.tables).count("(1 MiB)") == 8
 
 
 def test_the_event_box_reads_thousands():
@@ -90,36 +91,58 @@ def test_every_form_of_a_trace_gives_one_map(tmp_path):
     table = pandas.DataFrame({"op": "alloc", "id": [0, 1], "size": [400, 3 * MiB]})
     table.to_csv(tmp_path / "t.csv", index=False)
     for source in gpu.trace, table, [400, "3 MiB"], tmp_path / "t.csv", gpumemlab.cost(table, device="sim:h100"):
-        assert "live 3,146,128 B ■ stranded 3,145,328 B" in text(live(source).face)
+        assert "allocated 3,146,128 B ■ stranded 3,145,328 B" in text(live(source).face)
 
 
 def test_a_job_that_died_names_the_lines_that_pin_its_pages():
     priced = gpumemlab.cost(DIED)
-    last = len(priced.trace) - 1
+    last = priced.trace.failures[-1].event - 1
     waste = priced.waste_after(last)
     worst = waste.by_line()[0]
     view = gpumemlab.page_map(priced, static=False)
-    assert view.event.value == last + 1 and f"pins most is {worst['where']}" in text(view.face)
+    assert view.event.value == last + 1 and worst["where"] in text(view.face)
     stranded = sum(waste.parts[name] for name in ("rounding", "page_tails", "stranded_gaps"))
     assert f"stranded {stranded:,} B" in text(view.face)
-    assert "elsewhere in its segment" in text(view.pins) and "jobs.py:" in text(view.pins)
+    assert "jobs.py:" in text(view.blocks)
     still = gpumemlab.page_map(DIED, static=True)
     assert worst["where"] in repr(still) and worst["where"] in still._repr_html_() and still.png()
+
+
+def test_a_job_opens_before_its_failed_allocation_and_not_with_what_it_freed_afterwards():
+    trace = Trace()
+    trace.allocate("kept", 400 * MiB)
+    trace.allocate("temporary", 400 * MiB)
+    trace.fail(300 * MiB)
+    trace.free("temporary")  # as the exception unwinds
+    view = live(trace, allocator="torch")
+    assert view.event.value == 2 and "cached" not in text(view.face)
+
+
+def test_the_sample_that_died_shows_less_cache_than_it_asked_for():
+    job = gpumemlab.cost(DIED)
+    assert gpumemlab.page_map(job, static=True).view.parts["cached"] < job.trace.failures[-1].size
+
+
+def test_another_pattern_can_be_chosen():
+    view = gpumemlab.page_map(gpumemlab.fragmentation("sim:h100", allocators="malloc"), static=False)
+    assert "every-other" in text(view.face) and "stranded 33,554,432 B" in text(view.face)
+    view.choice.index = 1
+    assert "whole-pages" in text(view.face) and "■ stranded" not in text(view.face)
 
 
 def test_a_trace_with_several_allocators_leaves_out_host_memory():
     trace = Trace()
     for allocator in "malloc", "async", "pinned", "torch":
         trace.allocate(allocator, MiB, allocator=allocator)
-    view = PageView(of_trace(trace, None, "sim:h100"), 3)
-    assert view.parts == {"live": 3 * MiB, "stranded": (1 + 31 + 1) * MiB, "cached": 0}
+    view = PageView(source_of(gpumemlab.cost(trace, device="sim:h100")), 3)
+    assert view.parts == {"allocated": 3 * MiB, "stranded": (1 + 31 + 1) * MiB, "cached": 0}
 
 
 def test_terabytes_and_nothing_at_all():
-    assert "holds 100 TiB" in text(live([100 * TiB]).face)
+    assert "100 TiB reserved" in text(live([100 * TiB]).face)
     view = live([("alloc", "a", 8), ("free", "a")])
-    view.slider.value = 2
-    assert "holds 0 B" in text(view.face) and "not held" in text(view.pins)
+    view.event.box.value = "2"
+    assert " 0 B reserved" in text(view.face) and "not reserved" in text(view.blocks)
     empty = Trace()
     empty.allocate("a", 0)
     with pytest.raises(gpumemlab.InputError, match="allocates nothing"):

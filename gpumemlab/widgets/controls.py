@@ -1,25 +1,39 @@
-"""What the widgets share: their look, a slider with a box, and a view that redraws as those move."""
+"""What the widgets share: their look, and a slider with a box for an exact value."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ipywidgets as widgets
+from IPython import get_ipython
 
 from ..model.errors import InputError
-from ..plots.rendering import Html, render
-from .scales import Scale
+from ..model.sizes import MAX_BYTES, exact_size, parse_count, parse_size
+from ..plots import markup
+
+
+def is_live(static: bool | None) -> bool:
+    """Tell whether to make a widget. A front end that can draw one also offers input; papermill offers none."""
+    if static is not None:
+        return not static
+    kernel = getattr(get_ipython(), "kernel", None)
+    if kernel is None or "GPUMEMLAB_BATCH" in os.environ:
+        return False
+    return bool(kernel.get_parent().get("content", {}).get("allow_stdin"))
 
 
 def labelled(name: str) -> dict[str, Any]:
-    """The keywords that give a control its label and width."""
+    """Give the keywords for a control's label and width."""
     layout = {"width": "28em", "max_width": "98%", "flex": "0 0 auto"}
     return {"description": name.replace("_", " "), "layout": layout, "style": {"description_width": "7em"}}
 
 
-def show(widget: widgets.HTML, content: Html) -> None:
-    widget.value = render("output", body=content)
+def show(widget: widgets.HTML, *pieces: str) -> None:
+    widget.value = markup.joined(*pieces)._repr_html_()
 
 
 class Remark(widgets.HTML):
@@ -29,75 +43,61 @@ class Remark(widgets.HTML):
         super().__init__(layout={"flex": "1 1 18em", "margin": "0 .5em"})
 
     def say(self, text: str, error: bool = False) -> None:
-        show(self, render("widgets/remark", text=text, error=error))
+        show(self, markup.render("widgets/remark", text=text, error=error))
 
 
 class Line(widgets.Box):
-    """Side by side, as far as there is room."""
+    """Controls side by side, as far as the window is wide enough."""
 
     def __init__(self, *children: widgets.Widget) -> None:
-        layout = {"flex_flow": "row wrap", "align_items": "center", "margin": "0 0 .5em"}
-        super().__init__(children, layout=layout)
+        super().__init__(children, layout={"flex_flow": "row wrap", "align_items": "center", "margin": "0 0 .5em"})
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A number that the reader can change."""
+
+    name: str
+    stops: Sequence[int]  # the slider's values, in rising order
+    is_size: bool = False
+    bounded: bool = False  # whether a value past the last stop is an error
+
+    def read(self, typed: object) -> int:
+        value = parse_size(typed) if self.is_size else parse_count(typed)
+        lowest, highest = self.stops[0], self.stops[-1] if self.bounded else MAX_BYTES
+        if not lowest <= value <= highest:
+            raise InputError(f"{self.name} must be at least {lowest:,} and at most {highest:,}, not {value:,}")
+        return value
 
 
 class SliderBox(Line):
-    """A slider, and a box for an exact value."""
+    """A slider, and a box for an exact value. Each follows the other."""
 
-    def __init__(self, scale: Scale, changed: Callable[[], None]) -> None:
-        self._changed = changed
-        self._updating = False  # the slider and the box are being set from here, and not by the user
-        self.slider = widgets.IntSlider(readout=False, **labelled(scale.name))
+    def __init__(self, scale: Scale, start: int, changed: Callable[[], None]) -> None:
+        self._scale, self._changed = scale, changed
+        self.slider = widgets.IntSlider(max=len(scale.stops) - 1, readout=False, **labelled(scale.name))
         self.box = widgets.Text(continuous_update=False, tooltip=scale.name, layout={"width": "11em"})
         self.error = Remark()
         super().__init__(self.slider, self.box, self.error)
-        self.reset(scale)
+        self._set(start)
         self.slider.observe(self._slid, "value")
         self.box.observe(self._typed, "value")
 
-    def reset(self, scale: Scale) -> None:
-        self._scale = scale
-        self._set(scale.start)
+    def _set(self, value: int) -> None:
+        self.value, self._position = value, bisect_right(self._scale.stops, value) - 1
+        self.slider.value = self._position
+        self.box.value = exact_size(value) if self._scale.is_size else f"{value:,}"
 
     def _slid(self, change: Any) -> None:
-        if not self._updating:
-            self._set(self._scale.value(change.new))
-            self._changed()
+        if change.new != self._position:  # the user moved it, rather than the box
+            self.box.value = str(self._scale.stops[change.new])
 
     def _typed(self, change: Any) -> None:
-        if self._updating:
-            return
         try:
             value = self._scale.read(change.new)
         except InputError as error:
-            self.error.say(str(error), error=True)
-        else:
+            return self.error.say(str(error), error=True)
+        self.error.say("")
+        if value != self.value:
             self._set(value)
             self._changed()
-
-    def _set(self, value: int) -> None:
-        scale, self.value = self._scale, value
-        self._updating = True
-        self.slider.max = scale.position(max(scale.most, scale.start))
-        self.slider.min = scale.position(scale.least)
-        self.slider.value = scale.position(value)
-        self.box.value = scale.text(value)
-        self.error.say("")
-        self._updating = False
-
-
-class WhatIf(widgets.VBox):
-    """`view` takes each amount by its name."""
-
-    def __init__(self, view: Callable[..., Html], scales: Iterable[Scale]) -> None:
-        self._view = view
-        self.face = widgets.HTML()
-        self.amounts = {scale.name: SliderBox(scale, self._draw) for scale in scales}
-        super().__init__([*self.amounts.values(), self.face])
-        self._draw()
-
-    def _draw(self) -> None:
-        try:
-            content = self._view(**{name: amount.value for name, amount in self.amounts.items()})
-        except Exception as error:  # a plan may be the user's function, and a callback's traceback shows nowhere
-            content = render("widgets/remark", text=f"No prediction: {error}", error=True)
-        show(self.face, content)

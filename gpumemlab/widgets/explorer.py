@@ -4,45 +4,60 @@ from __future__ import annotations
 
 import threading
 from pathlib import Path
+from typing import Any
 
 import ipywidgets as widgets
 
-from ..experiments.common.definition import Experiment, Parameters
-from ..experiments.common.overlay import MAX_RUNS, overlay
-from ..experiments.common.result import measure
-from ..model.errors import Cancelled, InputError
+from ..device.devices import SIMULATED, visible_gpus
+from ..experiments import NAMES, find
+from ..experiments.definition import Experiment, Parameters
+from ..experiments.overlay import MAX_RUNS, overlay
+from ..experiments.result import Result, measure
+from ..model.errors import Cancelled, InputError, unknown
+from ..model.schema import plain_name
 from ..plots import markup
-from ..plots.rendering import Html, render
-from ..results.files import writable_folder
-from ..results.results import Bundle
-from .controls import Line, Remark, show
-from .form import Form
-from .recipe import Recipe, own_functions
+from .controls import Line, Remark, is_live, show
+from .form import Form, Recipe, own_code
+
+
+def explore(
+    experiment: str | None = None,
+    device: str = "auto",
+    out: str | Path | None = "results",
+    static: bool | None = None,
+    **values: Any,
+) -> Any:
+    """Show controls for one experiment, or tabs for all. Each of `values` starts the controls of that name."""
+    chosen = list(map(find, [experiment] if experiment else NAMES))
+    known = {name: None for each in chosen for name in each.parameters.model_fields}
+    values = {plain_name(name): value for name, value in values.items()}
+    for name in values.keys() - known:
+        raise unknown("parameter", name, known)
+    starts = [each.parse({name: values.get(name) for name in each.parameters.model_fields}) for each in chosen]
+    if not is_live(static):
+        return markup.paragraphs(["The explorer needs a live notebook: run `gpumemlab lab`."])
+    devices = list(dict.fromkeys([device, "auto", *(f"cuda:{gpu.ordinal}" for gpu in visible_gpus()), *SIMULATED]))
+    explorers = [Explorer(*pair, devices, str(out or "results")) for pair in zip(chosen, starts, strict=True)]
+    return explorers[0] if experiment else widgets.Tab(explorers, titles=NAMES).add_class("gpumemlab-tabs")
 
 
 class Explorer(widgets.VBox):
-    def __init__(self, experiment: Experiment, devices: list[str], start: Parameters, out: str | Path) -> None:
+    def __init__(self, experiment: Experiment, start: Parameters, devices: list[str], out: str) -> None:
         self._experiment, self._out = experiment, out
-        self._cancelled = threading.Event()
-        self._busy = False
-        self._folders: list[Path] = []  # of the first so many runs, which are saved
-        self.thread: threading.Thread | None = None
-        self.runs: dict[str, Bundle] = {}
+        self._cancelled, self._busy = threading.Event(), False
+        self.runs: dict[str, Result] = {}  # by their labels
 
         self.form = Form(experiment, devices, start, self._enable_buttons)
-        self.run = _button("Run", "play", "primary")
-        self.cancel = _button("Cancel", "stop")
-        self.save = _button("Save", "save")
+        self.run = widgets.Button(description="Run", icon="play", button_style="primary")
+        self.cancel = widgets.Button(description="Cancel", icon="stop")
+        self.save = widgets.Button(description="Save", icon="save")
         self.run.on_click(self._start)
         self.cancel.on_click(lambda button: self._cancelled.set())
         self.save.on_click(self._save)
-        self.progress = widgets.FloatProgress(max=1, layout={"width": "8em"})
-        self.status = Remark()
-        self.saved = widgets.HTML()
-        self.result = widgets.HTML()
-        self.recipe = widgets.HTML()  # of the result, whatever the form says by now
+        self.progress, self.status = widgets.FloatProgress(max=1, layout={"width": "8em"}), Remark()
+        self.saved, self.recipe, self.result = widgets.HTML(), widgets.HTML(), widgets.HTML()
 
-        heading = widgets.HTML(render("widgets/heading", text=experiment.question))
+        heading = widgets.HTML(markup.render("widgets/heading", text=experiment.question))
         buttons = Line(self.run, self.cancel, self.save, self.progress, self.status)
         super().__init__([heading, self.form, buttons, self.saved, self.recipe, self.result])
         self._enable_buttons()
@@ -50,14 +65,14 @@ class Explorer(widgets.VBox):
     def _enable_buttons(self) -> None:
         self.run.disabled = self._busy or self.form.recipe is None
         self.cancel.disabled = not self._busy
-        self.save.disabled = len(self._folders) == len(self.runs)
+        self.save.disabled = all(result.path for result in self.runs.values())
 
     def _report(self, share: float, text: str, error: bool = False) -> None:
         self.progress.value = share
         self.status.say(text, error)
 
-    def _start(self, button: object) -> None:
-        if self._busy or self.form.recipe is None:
+    def _start(self, button: widgets.Button) -> None:
+        if button.disabled:  # a second click may come before the browser knows
             return
         self._busy = True
         self._cancelled.clear()
@@ -69,11 +84,11 @@ class Explorer(widgets.VBox):
     def _work(self, recipe: Recipe) -> None:
         try:
             values = dict(recipe.parameters)
-            result = measure(self._experiment, recipe.target, values, progress=self._report, cancel=self._cancelled)
+            result = measure(self._experiment, recipe.gpu, values, progress=self._report, cancel=self._cancelled)
             self._report(1, "drawing")
-            bundle = result.bundle()
-            self.runs[f"{len(self.runs) + 1}: {recipe.label()}"] = bundle
-            show(self.result, self._findings(bundle))
+            plots = list(map(result.show, result.bundle().record.plots))
+            self.runs[f"{len(self.runs) + 1}: {recipe.label()}"] = result
+            show(self.result, markup.Html(result._repr_html_()), self._overlaid(), *plots, result.advice)
             show(self.recipe, self._how_to_repeat(recipe))
             self._report(1, "done" if result.status == "ok" else result.status, error=result.status == "failed")
         except Cancelled:
@@ -84,39 +99,23 @@ class Explorer(widgets.VBox):
             self._busy = False
             self._enable_buttons()
 
-    def _findings(self, bundle: Bundle) -> Html:
-        record = bundle.record
-        title, *lines = record.lines()
-        pictures = [markup.image(bundle.files[f"{name}.png"], alt) for name, alt in record.plots.items()]
-        advice = markup.paragraphs(record.advice), markup.code(record.code)
-        return markup.joined(markup.paragraphs(lines, title), self._overlaid(), *pictures, *advice)
-
-    def _overlaid(self) -> Html:
-        recent = list(self.runs.items())[-MAX_RUNS:]
+    def _overlaid(self) -> str:
+        recent = [(label, result.bundle()) for label, result in self.runs.items()][-MAX_RUNS:]
         picture = overlay(self._experiment.name, recent) if len(recent) > 1 else None
-        return markup.image(picture.png(), f"Runs overlaid. {picture.alt}") if picture else Html()
+        return markup.image(picture.png(), f"Runs overlaid. {picture.alt}") if picture else ""
 
-    def _how_to_repeat(self, recipe: Recipe) -> Html:
-        functions = own_functions(recipe.parameters)
-        if functions:
-            return markup.paragraphs(
-                [f"No command repeats this run, as only this notebook has {', '.join(functions)}."]
-            )
+    def _how_to_repeat(self, recipe: Recipe) -> str:
+        if own := own_code(recipe.parameters):
+            return f"No command repeats this run, as only this notebook has {', '.join(own)}."
         command, sweep_file = markup.code(recipe.command(self._out)), markup.code(recipe.sweep_file())
-        return render("widgets/recipe", command=command, sweep_file=sweep_file)
+        return markup.render("widgets/recipe", command=command, sweep_file=sweep_file)
 
-    def _save(self, button: object) -> None:
-        problems = []
-        try:
-            for bundle in list(self.runs.values())[len(self._folders) :]:
-                folder = bundle.save(writable_folder(self._out))
-                self._folders.append(Path(self._out, folder.name))
-        except (OSError, InputError) as error:
-            problems.append(f"Run {len(self._folders) + 1} is not saved: {error}")
-        saved = [f"Run {number} is saved as {folder}" for number, folder in enumerate(self._folders, 1)]
-        show(self.saved, markup.paragraphs(saved + problems))
+    def _save(self, button: widgets.Button) -> None:
+        lines = []
+        for number, result in enumerate(list(self.runs.values()), 1):
+            try:
+                lines.append(f"Run {number} is saved as {result.path or result.save(self._out)}")
+            except (OSError, InputError) as error:
+                lines.append(f"Run {number} is not saved: {error}")
+        show(self.saved, markup.paragraphs(lines))
         self._enable_buttons()
-
-
-def _button(name: str, icon: str, style: str = "") -> widgets.Button:
-    return widgets.Button(description=name, icon=icon, button_style=style, layout={"width": "7.5em"})

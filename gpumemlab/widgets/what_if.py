@@ -1,103 +1,153 @@
-"""Predictions from a profile, as HTML: each is a widget's face and its own static twin."""
+"""The what-if views: predictions from a GPU's profile, behind sliders."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import ipywidgets as widgets
 
 from ..device.allocators import ALLOCATORS
-from ..experiments.plan.answer import Plan
-from ..experiments.plan.bar import plan_bar
+from ..device.devices import resolve
+from ..device.profiles import profile
+from ..experiments.plan.plan_file import Demand, Source
+from ..experiments.plan.planning import plan
+from ..model.errors import InputError
 from ..model.packing import Packed, pack
 from ..model.profile import Profile
-from ..model.sizes import MAX_BYTES, exact_size, format_size
+from ..model.schema import as_list
+from ..model.search import largest
+from ..model.sizes import MiB, exact_size, format_size
 from ..plots import markup
-from ..plots.rendering import Html
+from ..plots.markup import Html
 from ..plots.text import counted
+from .controls import Scale, SliderBox, is_live, show
+
+STOPS_PER_DOUBLING = 4
 
 
-def request_view(profile: Profile, size: int, count: int) -> Html:
-    asked = size * count
-    request = f"A request for {counted(count, 'block')} of {exact_size(size)}"
-    if asked > MAX_BYTES:
-        return _beyond_any_card(request, profile)
-    packed = {name: _packed(profile, name, size, count) for name in profile.allocators}
-    dearest = max(each.costs[0] for each in packed.values())
-    intro = f"{request} is {_with_bytes(asked)}. Its predicted cost on {profile.name}:"
-    pieces = [markup.paragraphs([intro])]
-    for name, each in packed.items():
-        cost = each.costs[0]
+def _doubling(name: str, doublings: int, is_size: bool = False) -> Scale:
+    """Make a logarithmic scale from 1 to 2**doublings, on which each step reaches another whole number."""
+    steps = range(doublings * STOPS_PER_DOUBLING + 1)
+    return Scale(name, sorted({round(2 ** (step / STOPS_PER_DOUBLING)) for step in steps}), is_size)
+
+
+class WhatIf(widgets.VBox):
+    def __init__(self, view: Callable[..., Html], scales: list[Scale], starts: list[int]) -> None:
+        self._view, self.face = view, widgets.HTML()
+        pairs = zip(scales, starts, strict=True)
+        self.amounts = {scale.name: SliderBox(scale, start, self._draw) for scale, start in pairs}
+        super().__init__([*self.amounts.values(), self.face])
+        self._draw()
+
+    def _draw(self) -> None:
+        try:
+            show(self.face, self._view(*(amount.value for amount in self.amounts.values())))
+        except Exception as error:  # a plan may be the user's function, and a callback's traceback shows nowhere
+            show(self.face, f"No prediction: {error}")
+
+
+def _with_sliders(view: Callable[..., Html], static: bool | None, scales: list[Scale], *given: object) -> Any:
+    starts = list(map(Scale.read, scales, given))
+    return WhatIf(view, scales, starts) if is_live(static) else view(*starts)
+
+
+def what_if_request(
+    device: object = "auto", size: int | str = MiB + 1, count: int | str = 1000, static: bool | None = None
+) -> Any:
+    """Show what `count` blocks of `size` cost with each allocator, and whether they fit."""
+    scales = [_doubling("size", 37, is_size=True), _doubling("count", 20)]
+    return _with_sliders(partial(request_view, profile(device)), static, scales, size, count)
+
+
+def what_if_heap(
+    device: object = "auto", threads: int | str = 8, block_size: int | str = 3_686_400, static: bool | None = None
+) -> Any:
+    """Show the heap limit that lets each of `threads` allocate `block_size` in a kernel, and what that heap costs."""
+    gpu = resolve(device)
+    try:
+        rules = profile(gpu, heap=True)
+    except InputError as reason:
+        return markup.paragraphs([f"This view {reason}. Try it on sim:h100."])
+    scales = [_doubling("threads", 20), _doubling("block_size", 26, is_size=True)]
+    return _with_sliders(partial(heap_view, rules), static, scales, threads, block_size)
+
+
+def what_if_plan(
+    source: Source, devices: Iterable[object] | str = ("auto",), static: bool | None = None, **options: Any
+) -> Any:
+    """Show each GPU filling up as a plan's n grows."""
+    demand = Demand(source, options)
+    named = {resolve(device).spec: device for device in as_list(devices)}  # two names may mean one GPU
+    if not named:
+        raise InputError("devices: name at least one, such as auto or sim:h100")
+    plans = [plan(demand, device) for device in named.values()]
+    scale_bytes = max(made.available_bytes for made in plans)
+
+    def view(n: int) -> Html:
+        bars = [made.bar(n, scale_bytes) for made in plans]
+        return markup.joined(markup.paragraphs(["Predicted from each GPU's profile:"]), *bars)
+
+    if not demand.grows:
+        return view(1)
+    answers = [made.n for made in plans if made.n] or [1]
+    return _with_sliders(view, static, [Scale("n", range(1, max(answers) * 11 // 10 + 2))], min(answers))
+
+
+def request_view(gpu: Profile, size: int, count: int) -> Html:
+    def packed(allocator: str, blocks: int) -> Packed:
+        return pack(gpu.allocators, allocator, gpu.regions(), [(size, blocks)])
+
+    def how_many_fit(allocator: str) -> str:
+        return counted(largest(lambda blocks: packed(allocator, blocks).fits, limit=count), "such block")
+
+    requested = size * count
+    request = f"A request for {counted(count, 'block')} of {exact_size(size)} is {_with_bytes(requested)}."
+    pieces = [markup.paragraphs([f"{request} Its predicted cost on {gpu.name}:"])]
+    costs = {name: packed(name, count) for name in gpu.allocators}
+    scale_bytes = max(each.costs[0] for each in costs.values())
+    for name, each in costs.items():
+        (cost,) = each.costs
         title, reasons = f"{name}: {_with_bytes(cost)}", []
         if name in ALLOCATORS and ALLOCATORS[name].host:
             title += " of the host's memory"
         elif not each.fits:
             title += " does not fit"
-            reasons = [f"{_why_not(profile, size, count, cost)} {_how_many_fit(profile, name, size, count)}"]
-        pieces += [markup.bar({"requested": asked, "wasted": cost - asked}, title, dearest), markup.paragraphs(reasons)]
+            reasons = [f"{_why_not(gpu.regions(), requested, cost)} The GPU can take {how_many_fit(name)}."]
+        bar = markup.bar({"requested": requested, "wasted": cost - requested}, title, scale_bytes)
+        pieces += [bar, markup.paragraphs(reasons)]
     return markup.joined(*pieces)
 
 
-def _packed(profile: Profile, allocator: str, size: int, count: int) -> Packed:
-    return pack(profile.allocators, allocator, profile.regions(), [(size, count)])
+def _why_not(regions: list[int], requested: int, cost: int) -> str:
+    free = sum(regions)
+    if cost <= free:
+        return f"Free memory lies in regions that no block can span, the largest of {_with_bytes(max(regions))}."
+    culprit = "the request alone" if requested > free else "the request with its waste"
+    return f"It is {cost - free:,} B short: {culprit} is more than the {format_size(free)} that can be allocated."
 
 
-def _why_not(profile: Profile, size: int, count: int, cost: int) -> str:
-    regions = profile.regions()
-    room = sum(regions)
-    if cost <= room:
-        return f"This card's memory lies in regions that no block can span, the largest of {_with_bytes(max(regions))}."
-    if size * count > room:
-        return f"It is {cost - room:,} B short: the request alone is more than the {format_size(room)} that can be had."
-    return f"It is {cost - room:,} B short: the request would fit in {format_size(room)}, but not with what is wasted."
-
-
-def _how_many_fit(profile: Profile, allocator: str, size: int, count: int) -> str:
-    def refused(blocks: int) -> bool:
-        return not _packed(profile, allocator, size, blocks).fits
-
-    most = bisect_left(range(1, count), True, key=refused)
-    return f"There is room for {counted(most, 'such block')}." if most else "Not even one such block fits."
-
-
-def heap_view(profile: Profile, threads: int, block_size: int) -> Html:
-    rules = profile.heap_rules()
-    request = f"{counted(threads, 'thread')} with {exact_size(block_size)} each"
-    if threads * rules.stride(block_size) > MAX_BYTES // 2:
-        return _beyond_any_card(f"A heap for {request}", profile)
-    limit = rules.least_limit(threads, block_size)
-    cost = profile.heap_cost(limit)
+def heap_view(gpu: Profile, threads: int, block_size: int) -> Html:
+    rules = gpu.heap_rules()
     failed = max(0, threads - rules.capacity(rules.default_bytes, block_size))
-    intro = f"Of {request}, {failed:,} would fail at the default limit on {profile.name}."
-    parts = {
-        "your blocks": threads * block_size,
-        "heap overhead": limit - threads * block_size,
-        "page rounding": cost - limit,
-    }
-    bar = markup.bar(parts, f"Predicted least limit: {limit:,} B")
-    room = max(profile.regions()) - rules.module_bytes
-    if cost > room:
-        verdict = (
-            f"That heap does not fit: it costs {_with_bytes(cost)}, and {_with_bytes(room)} can be had once the kernel "
-            "is loaded. Hold fewer or smaller blocks at once."
-        )
-        return markup.joined(markup.paragraphs([intro]), bar, markup.paragraphs([verdict]))
-    verdict = f"That heap costs {_with_bytes(cost)}, from the first kernel that calls malloc."
-    snippet = markup.code(f"cudaDeviceSetLimit(cudaLimitMallocHeapSize, {limit});")
-    return markup.joined(markup.paragraphs([intro]), bar, markup.paragraphs([verdict]), snippet)
-
-
-def plans_view(plans: Sequence[Plan], n: int) -> Html:
-    largest_card = max(plan.room_bytes for plan in plans)
-    bars = [plan_bar(plan, n, largest_card) for plan in plans]
-    return markup.joined(markup.paragraphs(["Predicted from each GPU's profile:"]), *bars)
-
-
-def _beyond_any_card(request: str, profile: Profile) -> Html:
-    room = _with_bytes(sum(profile.regions()))
-    return markup.paragraphs([f"{request} does not fit: it is far more than the {room} that {profile.name} can give."])
+    request = f"{counted(threads, 'thread')} with {exact_size(block_size)} each"
+    intro = f"Of {request}, {failed:,} would fail at the default heap limit on {gpu.name}."
+    available, requested = max(gpu.regions()) - rules.module_bytes, threads * block_size
+    limit = rules.minimum_limit(threads, block_size) if requested <= available else requested
+    cost = gpu.heap_cost(limit)
+    if cost > available:
+        verdict = f"Their heap does not fit: it needs more than the {_with_bytes(available)} that can be allocated."
+        return markup.paragraphs([intro, f"{verdict} Allocate fewer or smaller blocks at once."])
+    parts = {"your blocks": requested, "heap overhead": limit - requested, "page rounding": cost - limit}
+    return markup.joined(
+        markup.paragraphs([intro]),
+        markup.bar(parts, f"Predicted minimum limit: {limit:,} B"),
+        markup.paragraphs([f"That heap costs {_with_bytes(cost)}, from the first kernel that calls malloc."]),
+        markup.code(f"cudaDeviceSetLimit(cudaLimitMallocHeapSize, {limit});"),
+    )
 
 
 def _with_bytes(size: int) -> str:
-    """`1.95 GiB (2,097,152,000 B)`."""
-    readable, exact = format_size(size), f"{size:,} B"
-    return exact if readable.endswith(" B") else f"{readable} ({exact})"
+    """Write a size as `1.95 GiB (2,097,152,000 B)`."""
+    return f"{format_size(size)} ({size:,} B)" if size >= 1024 else f"{size:,} B"

@@ -7,10 +7,9 @@ from support import all_gone, family, wait_for
 
 import gpumemlab
 from gpumemlab.device import driver, nvml
-from gpumemlab.device.targets import resolve
+from gpumemlab.device.devices import resolve
 from gpumemlab.model.sizes import MiB
-from gpumemlab.widgets.page_sources import of_result
-from gpumemlab.widgets.page_view import PageView
+from gpumemlab.widgets.page_map import PageView, sources_of
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +17,7 @@ pytestmark = pytest.mark.gpu
 def test_the_explorer_leaves_no_memory_in_its_kernel():
     explorer = gpumemlab.explore("buffer-sizing", static=False)
     explorer.run.click()
-    wait_for(lambda: "racing" in explorer.status.value, seconds=20)
+    wait_for(lambda: explorer.status.value and "starting" not in explorer.status.value, seconds=20)
     workers = family(os.getpid(), "device.worker")
     explorer.cancel.click()
     explorer.thread.join()
@@ -34,5 +33,5 @@ def test_the_explorer_leaves_no_memory_in_its_kernel():
 
 def test_the_pages_from_real_addresses_strand_what_free_memory_says():
     result = gpumemlab.fragmentation(allocators="malloc, async, cupy-pool")
-    drawn = [PageView(source, source.first_event).parts["stranded"] for source in of_result(result, None)]
+    drawn = [PageView(source, source.first_event).parts["stranded"] for source in sources_of(result, None)]
     assert len(drawn) == 12 and drawn == result.tables["outcome"].stranded_bytes.tolist()

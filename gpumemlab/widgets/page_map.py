@@ -1,0 +1,186 @@
+"""The page map: which blocks, from which lines, keep each page reserved after any event."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ipywidgets as widgets
+import numpy
+
+from ..experiments.result import Result
+from ..model.errors import InputError
+from ..model.schema import dashed
+from ..model.sizes import ceil_div, exact_size, format_size
+from ..plots import markup
+from ..plots.answer import Answer, Row, Table
+from ..plots.markup import Html
+from ..plots.pages import COLOURS, PageMap, draw_maps, measured_maps
+from ..plots.style import Picture
+from ..plots.text import counted
+from .controls import Scale, SliderBox, is_live, labelled, show
+
+MOST_TILES = 640
+MOST_LISTED = 8
+MOST_BLOCKS = 200
+
+
+@dataclass
+class PageSource:
+    """A map, with what is known of its blocks."""
+
+    pages: PageMap
+    allocator: str
+    subject: str  # a pattern's or a file's name
+    origin: str  # whether it was measured, and on what
+    first_event: int  # the one to show first
+    ids: Sequence[Hashable] = ()
+    where: Sequence[str] = ()
+    lines_after: Callable[[int], list[Row]] = lambda event: []
+    notes: Sequence[str] = ()
+
+
+def sources_of(result: Result, allocator: str | None) -> list[PageSource]:
+    """Make a source of each pattern with an allocator, or with every allocator if that one was not measured."""
+    if "blocks" not in result.tables or result.record.experiment != "fragmentation":
+        raise InputError(f"this result of {result.record.experiment} has no pages: give fragmentation's, or a trace")
+    outcome = result.tables["outcome"]
+    chosen = outcome[outcome.allocator == dashed(allocator)]
+    maps = measured_maps(result.tables["blocks"], chosen if len(chosen) else outcome)
+    origin = f"{result.record.origin}: {result.record.provenance.gpu}"
+    return [PageSource(pages, *names, origin, pages.events - 1) for names, pages in maps.items()]
+
+
+def show_pages(sources: list[PageSource], static: bool | None) -> Any:
+    return PageSlider(sources) if is_live(static) else StillMap(sources)
+
+
+class PageView(Answer):
+    """What a map says after one event."""
+
+    def __init__(self, source: PageSource, event: int) -> None:
+        self.source, self.event, self.pages = source, event, source.pages
+        self.moment, self.numbers, self.addresses, self.amounts = self.pages.after(event)
+        self.parts = dict(zip(COLOURS, self.amounts.sum(axis=0).tolist(), strict=False))
+        self.lines = source.lines_after(event)
+
+    def verdict(self) -> list[str]:
+        source = self.source
+        sentences = [
+            f"After event {self.event + 1:,} of {self.pages.events:,} in {source.subject}, {source.allocator} has "
+            f"{format_size(sum(self.parts.values()))} reserved ({source.origin}). "
+            f"{format_size(self.parts['stranded'])} is stranded: not allocated, yet it cannot be released."
+        ]
+        for worst in self.lines[:1]:
+            sentences.append(f"Blocks from {worst['line']} strand the most: {format_size(worst['stranded_bytes'])}.")
+        return [*sentences, *source.notes]
+
+    def tables(self) -> list[Table]:
+        rows = []
+        for first, last, stranded_bytes in self.worst_stretches():
+            number, *others = self._keepers(first, last)
+            block = self._block_row(number)
+            keeper = f"{block.get('where') or block['block']} ({format_size(block['size_bytes'])})"
+            pages = " to ".join(map("{:,}".format, numpy.unique(self.numbers[[first, last]])))
+            rows.append(
+                {"page": pages, "stranded_bytes": stranded_bytes, "kept by": keeper, "other blocks": len(others)}
+            )
+        return [
+            Table(self.lines, "Stranded memory, by line", most=MOST_LISTED),
+            Table(rows, "The pages and gaps with most stranded memory"),
+        ]
+
+    def worst_stretches(self) -> list[list[int]]:
+        """Rank the pages by their stranded bytes, with the pages of one gap as one: first index, last index, bytes."""
+        allocated, stranded, _ = self.amounts.T
+        in_a_gap = (allocated == 0) & (stranded > 0)
+        firsts = numpy.flatnonzero(~in_a_gap | numpy.diff(in_a_gap, prepend=False))
+        borders = numpy.append(firsts, len(stranded))
+        sums = numpy.diff(numpy.append(0, stranded.cumsum())[borders])
+        worst = numpy.argsort(-sums, kind="stable")[: min(MOST_LISTED, numpy.count_nonzero(sums))]
+        return numpy.column_stack([firsts, borders[1:] - 1, sums])[worst].tolist()
+
+    def _keepers(self, first: int, last: int) -> list[int]:
+        """Find the blocks that keep some pages reserved."""
+        kept, start, end = self.moment.kept, self.addresses[first], self.addresses[last] + self.pages.page_bytes
+        return self.moment.numbers[(kept.starts < end) & (kept.ends > start)].tolist()
+
+    def _block_row(self, number: int) -> Row:
+        source, block = self.source, self.pages.layout.blocks[number]
+        row = {
+            "block": str(source.ids[number] if source.ids else number),
+            "size_bytes": int(block.sizes),
+            "from event": int(block.born) + 1,
+            "freed at": int(block.died) + 1 if block.died < self.pages.events else None,
+        }
+        return row | {"where": source.where[number]} if source.where else row
+
+    def page(self, number: int) -> Table:
+        """List the blocks that keep one page reserved."""
+        if number not in self.numbers:
+            return Table([], note=f"Page {number:,} is not reserved after this event.")
+        index = self.numbers.searchsorted(number)
+        rows = list(map(self._block_row, self._keepers(index, index)))
+        if not rows:
+            return Table([], note=f"Page {number:,} is in the pool's cache: no block keeps it reserved.")
+        allocated, stranded, _ = map(exact_size, self.amounts[index].tolist())
+        title = f"Page {number:,} has {allocated} allocated and {stranded} stranded. It is kept reserved by"
+        return Table(rows, f"{title} {counted(len(rows), 'block')}", exact=True, most=MOST_BLOCKS)
+
+    def tiles(self, marked_page: int) -> Html:
+        numbers, amounts = self.pages.to_draw(self.numbers, self.amounts)
+        step = ceil_div(len(numbers), MOST_TILES) or 1
+        tiles = [
+            {"pages": numbers[start : start + step], "amounts": amounts[start : start + step].mean(axis=0).tolist()}
+            for start in range(0, len(numbers), step)
+        ]
+        return markup.render("widgets/tiles", view=self, tiles=tiles, marked_page=marked_page, colours=COLOURS)
+
+
+class StillMap(Picture):
+    """A page map without a slider: a picture of all its events, and under it the tables for one."""
+
+    def __init__(self, sources: list[PageSource]) -> None:
+        first = sources[0]
+        super().__init__(first.origin)
+        self.view = PageView(first, first.first_event)
+        stranded = format_size(self.view.parts["stranded"])
+        title = f"With {first.allocator}, {first.subject} strands {stranded} after event {first.first_event + 1:,}"
+        draw_maps({(source.allocator, source.subject): source.pages for source in sources}, self.axes[0], title)
+
+    def _repr_html_(self) -> str:
+        return markup.joined(self.html(), self.view.html())._repr_html_()
+
+    def __repr__(self) -> str:
+        return repr(self.view)
+
+
+class PageSlider(widgets.VBox):
+    def __init__(self, sources: list[PageSource]) -> None:
+        super().__init__()
+        options = [(f"{source.allocator}, {source.subject}", source) for source in sources]
+        self.choice = widgets.Dropdown(options=options, **labelled("pattern"))
+        self.choice.layout.display = None if sources[1:] else "none"
+        self.choice.observe(self._open, "index")
+        self.face, self.tables = widgets.HTML(), widgets.HTML()
+        self.blocks = widgets.HTML(layout={"max_height": "15em", "overflow": "auto"})
+        self._open()
+
+    def _open(self, change: object = None) -> None:
+        self._source = source = self.choice.options[self.choice.index][1]
+        view = PageView(source, source.first_event)
+        worst_page = next((view.numbers[first] for first, _, _ in view.worst_stretches()), 0)
+        events = Scale("event", range(1, source.pages.events + 1), bounded=True)
+        self.event = SliderBox(events, source.first_event + 1, self._draw)
+        self.page = SliderBox(Scale("page", range(source.pages.count), bounded=True), int(worst_page), self._draw)
+        self.slider = self.event.slider
+        # The page's control stays in view of the tiles, and above what changes its height.
+        self.children = [self.choice, self.event, self.page, self.face, self.blocks, self.tables]
+        self._draw()
+
+    def _draw(self) -> None:
+        view = PageView(self._source, self.event.value - 1)
+        show(self.face, markup.paragraphs(view.verdict()), view.tiles(self.page.value))
+        show(self.blocks, markup.table(view.page(self.page.value)))
+        show(self.tables, *map(markup.table, view.tables()))
