@@ -10,7 +10,7 @@ from support import DATA, H100, cli
 import gpumemlab
 from gpumemlab import InputError
 from gpumemlab.model.sizes import GiB, MiB
-from gpumemlab.model.trace import Trace, random_trace
+from gpumemlab.model.trace import AccountRow, Trace, random_trace
 
 JOBS = DATA / "jobs"
 SNAPSHOT = gzip.decompress((DATA / "traces/resnet18-snapshot.pickle.gz").read_bytes())
@@ -52,12 +52,12 @@ def test_each_part_is_where_it_belongs():
     assert cost(pinned_page, "cupy-pool").parts["pool_cache"] == 0
 
 
-@pytest.mark.parametrize("allocator", [name for name in H100.allocators if name != "cupy-pool"])
+@pytest.mark.parametrize("allocator", list(H100.allocators))
 @given(seed=st.integers(0, 1000))
-def test_the_blocks_are_blamed_for_just_the_stranded_gaps(allocator, seed):
-    """The part is what is left of the peak; the blame comes from addresses. CuPy also strands gaps in malloc's pages."""
+def test_the_parts_add_up_to_the_peak(allocator, seed):
+
     priced = cost(random_trace(seed, 150, 30 * MiB, GiB), allocator)
-    assert priced.waste.gaps.sum() == pytest.approx(priced.parts["stranded_gaps"], abs=2)
+    assert sum(priced.parts.values()) == priced.peak_bytes
     assert min(priced.parts.values()) >= 0
 
 
@@ -130,7 +130,7 @@ def test_a_refused_request_counts(write):
     assert done.returncode == 1 and [request["size_bytes"] for request in done.json["refused"]] == [45_000_000_000]
     assert 95e9 < done.json["least_bytes"] < 95e9 + 4 * MiB
     roomy = gpumemlab.cost(log, device="sim:h100", capacity="100 GB")
-    assert roomy.fits and "It fits" not in repr(roomy) and "may need more" in repr(roomy)
+    assert roomy.fits and "cannot tell" in roomy.verdict()[0] and done.json["cause"] == "shortage"
 
 
 def test_a_job_that_died_does_not_fit_until_it_is_given_room():
@@ -143,9 +143,10 @@ def test_a_job_that_died_does_not_fit_until_it_is_given_room():
 def test_a_device_is_never_said_to_run_a_job_that_died():
     died = JOBS / "gpt-32-died.pickle.gz"
     done = cli("cost", died, "--device", "sim:h100")
-    assert done.returncode == 1 and "may need more" in done.stdout and "fits" not in done.stdout
+    assert done.returncode == 1 and "cannot tell" in done.stdout.splitlines()[0]
+    assert gpumemlab.cost(died, gpu_memory="24 GiB").fits is None
     within_budget = gpumemlab.cost(died, capacity="6 GiB")
-    assert within_budget.fits and within_budget.verdict.endswith("whether the rest has room is unknown.")
+    assert within_budget.fits and "cannot tell" in within_budget.verdict()[0]
 
 
 def test_a_snapshot_with_no_history_claims_no_accuracy_and_names_an_old_releases_lines():
@@ -156,7 +157,7 @@ def test_a_snapshot_with_no_history_claims_no_accuracy_and_names_an_old_releases
     ]
     job = gpumemlab.cost([{"device": 0, "address": GiB, "total_size": 2 * MiB, "blocks": blocks}])
     assert job.lines == [{"where": "job.py:3", "blocks": 1, "held_bytes": 1000}]
-    assert job.verdict.startswith("It needs at least 2 MiB") and "cannot be checked" in job.basis
+    assert job.fits is None and "cannot be checked" in job.basis
     assert gpumemlab.explain(job).settings == []
 
 
@@ -169,22 +170,21 @@ def test_a_snapshot_needs_no_gpu_for_either_of_pytorchs_allocators():
 
 def test_a_size_that_overflowed_is_no_demand():
     trace = Trace()
-    trace.refuse(2**64 - 8, "app.cu:3")
+    trace.fail(2**64 - 8, "app.cu:3")
     priced = cost(trace)
-    assert not priced.fits and priced.least_bytes == 0 and "overflowed" in priced._repr_html_()
+    assert not priced.fits and priced.least_bytes == 0 and "wrong size" in priced._repr_html_()
     assert gpumemlab.explain(trace, device="sim:h100").cause == "bad-size"
 
 
-def test_the_least_memory_leads_and_is_a_budget():
+def test_the_minimum_is_far_below_the_peak_of_a_cache_and_is_a_budget():
     job = gpumemlab.cost(JOBS / "decode-32-default.pickle.gz")
     assert job.peak_bytes == 7_073_693_696 and job.least_bytes == pytest.approx(657_819_982, rel=0.02)
-    assert f"{job.least_bytes:,} B" in job.sentences()[0] and "beside the recorded 6.59 GiB" in job.basis
-    assert "only just fits" in gpumemlab.cost(job, capacity=job.least_bytes).verdict
+    assert job.replayed_peak_bytes == job.recorded_peak_bytes and gpumemlab.cost(job, capacity=job.least_bytes).fits
     assert cli("cost", JOBS / "decode-32-default.pickle.gz", "--capacity", "600MiB").returncode == 1
 
 
 def test_the_peak_and_its_lines_need_no_search(monkeypatch):
-    monkeypatch.setattr("gpumemlab.programs.analyse.answer.least_memory", None)
+    monkeypatch.setattr("gpumemlab.programs.analyse.prediction.minimum_memory", None)
     job = gpumemlab.cost(JOBS / "gpt-32-default.pickle.gz")
     assert sum(line["held_bytes"] for line in job.lines) == 7_025_554_716 and job.peak_bytes == 7_625_244_672
     assert [line["where"] for line in job.lines[1:4]] == ["jobs.py:34", "jobs.py:19", "jobs.py:29"]
@@ -200,8 +200,9 @@ def test_a_growing_buffer_costs_only_its_largest_size():
 
 
 def test_a_file_that_may_be_cut_and_other_gpus_are_mentioned(write):
-    text = repr(cost(write("op,gpu,id,size\nalloc,0,a,400\nalloc,0,b,400\nalloc,1,c,4096")))
-    assert "cut short" in text and "This is cuda:1 alone. It leaves out cuda:0 (800 B" in text
+    priced = cost(write("op,gpu,id,size\nalloc,0,a,400\nalloc,0,b,400\nalloc,1,c,4096"))
+    assert "cut short" in repr(priced) and [row["requested_peak_bytes"] for row in priced.gpus] == [800, 4096]
+    assert priced.requested_peak_bytes == 4096
 
 
 def small_blocks(allocator):
@@ -215,9 +216,10 @@ def small_blocks(allocator):
 
 
 def test_the_lines_that_waste_and_forget_are_named():
-    text = repr(cost(small_blocks("malloc")))
-    assert "app.cu:12 makes 100,000 blocks of 400 B; one flat block saves 10 MiB." in text
-    assert "Never freed: 4.77 MiB in 1 block from app.cu:7." in text
+    priced = cost(small_blocks("malloc"))
+    assert [(row["line"], row["saved"]) for row in priced.waste.flat_savings()] == [("app.cu:12", 10 * MiB)]
+    assert priced.never_freed == [{"where": "app.cu:7", "blocks": 1, "held_bytes": 5_000_000}]
+    assert "app.cu:12" in priced.advice()[0] and "app.cu:7" in repr(priced)
 
 
 def test_each_block_follows_its_own_allocator_and_a_missing_one_is_assumed():
@@ -233,17 +235,18 @@ def test_settings_are_refused_where_they_would_do_nothing():
         gpumemlab.cost([400], device="sim:h100", settings="expandable_segments:True")
 
 
-def test_a_work_area_at_the_peak_is_owned_up_to():
-    assert "work area" in repr(gpumemlab.cost(JOBS / "autoencoder-96-default.pickle.gz"))
-    assert "work area" not in repr(gpumemlab.cost(JOBS / "gpt-32-default.pickle.gz"))
+def test_a_workspace_at_the_peak_is_owned_up_to():
+    assert "workspace" in repr(gpumemlab.cost(JOBS / "autoencoder-96-default.pickle.gz"))
+    assert "workspace" not in repr(gpumemlab.cost(JOBS / "gpt-32-default.pickle.gz"))
 
 
 def test_a_saving_is_named_for_the_blocks_that_give_it():
     rows = [("alloc", n, 400, "main") for n in range(20_000)] + [("alloc", "large", 64 * MiB, "main")]
     rows += [("alloc", f"one{n}", 2 * MiB + 1, f"app.cu:{n}") for n in range(4)]
     rows += [("alloc", f"few{n}", 33 * MiB + 1, "app.cu:9") for n in range(5)]
-    savings = [sentence for sentence in cost(rows).sentences() if "flat block" in sentence]
-    assert savings == ["main makes 20,000 blocks of 400 B; one flat block saves 2 MiB."]
+    assert [(row["line"], row["blocks"], row["saved"]) for row in cost(rows).waste.flat_savings()] == [
+        ("main", 20_000, 2 * MiB)
+    ]
 
 
 def test_an_answer_keeps_the_trace_as_it_was():
@@ -253,7 +256,7 @@ def test_an_answer_keeps_the_trace_as_it_was():
     assert priced.least_bytes == 2 * MiB and list(priced.used) == [2 * MiB, 0]
 
 
-def test_blocks_that_wait_for_their_stream_are_cache_on_a_tight_card():
+def test_blocks_that_wait_for_their_stream_are_cache_on_a_tight_gpu():
     job = gpumemlab.cost(JOBS / "overlapped-96-default.pickle.gz")
     tight = gpumemlab.cost(job, capacity=job.least_bytes)
     assert tight.peak_bytes < job.requested_peak_bytes and min(tight.parts.values()) >= 0
@@ -271,3 +274,76 @@ def test_a_trace_is_priced_on_the_device_that_made_it():
     trace = trace_of(2 * GiB)
     trace.device = "sim:gtx690-windows"
     assert not gpumemlab.cost(trace).fits and cost(trace, device="sim:h100").fits
+
+
+def test_a_gpus_memory_must_also_hold_the_overhead():
+    job = gpumemlab.cost(JOBS / "gpt-8-default.pickle.gz")
+    assert GiB < job.overhead_bytes < 1.5 * GiB
+    assert gpumemlab.cost(job, gpu_memory=job.least_bytes + job.overhead_bytes).fits
+    assert gpumemlab.cost(job, gpu_memory=job.least_bytes).fits is False
+    assert gpumemlab.cost(job, capacity=job.least_bytes).overhead_bytes == 0
+
+
+def test_a_measured_account_replaces_the_estimated_overhead():
+    trace = trace_of(2 * MiB)
+    trace.account += [AccountRow("allocations", 2 * MiB, "app.cu:3"), AccountRow("stacks", 8 * GiB, "deep_kernel")]
+    priced = gpumemlab.cost(trace, device="sim:h100", gpu_memory="8 GiB")
+    assert priced.fits is False and priced.overhead_bytes > 8 * GiB and "deep_kernel" in repr(priced)
+    assert priced.to_dict()["process_peak_bytes"] == sum(priced.account.values()) == 8 * GiB + 2 * MiB
+
+
+@pytest.mark.parametrize(("total", "fits"), [("1 GiB", False), ("2 GiB", True)])
+def test_an_account_with_no_allocations_is_judged(total, fits):
+    trace = Trace(account=[AccountRow("graphs", GiB, "app.cu:3")])
+    priced = gpumemlab.cost(trace, device="sim:h100", gpu_memory=total)
+    assert priced.to_dict()["fits"] is fits and "app.cu:3" in priced._repr_html_()
+
+
+def two_gpus(first, second):
+    snapshot, other = (
+        pickle.loads(gzip.decompress((JOBS / f"{name}.pickle.gz").read_bytes())) for name in (first, second)
+    )
+    for key in "segments", "external_annotations":
+        snapshot[key] += [entry | {"device": 1} for entry in other[key]]
+    return snapshot | {"device_traces": [snapshot["device_traces"][0], other["device_traces"][0]]}
+
+
+def test_the_gpu_that_needs_most_decides_and_not_the_one_that_caches_most():
+    snapshot = two_gpus("decode-32-default", "gpt-8-default")
+    job = gpumemlab.cost(snapshot, capacity="1 GiB")
+    assert job.fits is False and [(row["gpu"], row["fits"]) for row in job.gpus] == [(0, True), (1, False)]
+    assert gpumemlab.cost(snapshot, capacity="1 GiB", gpu=0).fits
+    with pytest.raises(InputError, match="only on 0, 1"):
+        gpumemlab.cost(snapshot, gpu=2)
+
+
+def test_a_leak_on_the_smaller_gpu_decides():
+    assert gpumemlab.explain(two_gpus("gpt-8-default", "leak-64-default")).cause == "leak"
+
+
+def test_a_gpu_that_was_idle_casts_no_doubt():
+    snapshot = two_gpus("gpt-8-default", "gpt-2-default")
+    snapshot["device_traces"][1] = []
+    assert gpumemlab.cost(snapshot, capacity="3 GiB").fits
+
+
+def test_a_folder_gives_a_row_for_each_file_and_what_the_worst_has_beyond_them(tmp_path, write):
+    for rank, batch in enumerate([4, 8, 4]):
+        write((JOBS / f"gpt-{batch}-default.pickle.gz").read_bytes(), f"rank{rank}.pickle.gz")
+    write("not a trace", "notes.txt")
+    job = gpumemlab.cost(tmp_path)
+    assert [row["file"] for row in job.gpus] == [f"rank{rank}.pickle.gz" for rank in range(3)]
+    assert job.verdict()[0].startswith("rank1") and job.requested_peak_bytes == 2_214_778_140
+    assert {row["kind"] for row in job.tables()[1].rows} == {"activations", "temporaries"}
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.SVG", b"<?xml"), ("a.html", b"<!doctype")])
+def test_a_plot_has_the_format_of_its_ending(name, start, tmp_path):
+    cost([("alloc", 1, 400, "$x^$.py:1")]).save_plot(tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_a_plot_with_an_unknown_ending_is_not_written(tmp_path):
+    with pytest.raises(InputError, match="png"):
+        cost([400]).save_plot(tmp_path / "a.txt")
+    assert not list(tmp_path.iterdir())

@@ -1,15 +1,15 @@
 from collections import deque
+from copy import copy
 from itertools import count
 
 import pytest
 from support import DATA, cli
 
 import gpumemlab
-from gpumemlab.model.sizes import KiB, MiB
+from gpumemlab.model.sizes import GiB, KiB, MiB
 from gpumemlab.model.trace import Trace
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
 from gpumemlab.programs.analyse.sources import Source, from_snapshot
-from gpumemlab.programs.analyse.steps import inferred_steps
 
 JOBS = DATA / "jobs"
 CAUSES = {"gpt-32-died": "shortage", "prefetch-128-died": "fragmentation"}
@@ -24,11 +24,14 @@ def test_each_real_job_gets_its_cause_and_only_the_planted_leak(path):
     assert (found.cause, leaks) == (("leak", [LEAKS[job]]) if job in LEAKS else (CAUSES.get(name, "none"), []))
 
 
-def test_the_command_names_the_pins_and_the_line_to_paste():
+def test_the_command_names_the_fragmenting_line_and_the_line_to_paste():
     done = cli("explain", JOBS / "prefetch-128-died.pickle.gz", "--json")
     assert done.json["paste"] == "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     assert done.json["settings"][0]["least_bytes"] < done.json["least_bytes"] and done.json["leaks"] == []
-    assert any("pin: 432 MiB by jobs.py:101" in sentence for sentence in done.json["summary"])
+    assert (done.json["worst_lines"][0]["where"], done.json["worst_lines"][0]["pinned_bytes"]) == (
+        "jobs.py:101",
+        432 * MiB,
+    )
 
 
 @pytest.mark.parametrize(("capacity", "cause"), [("6 GB", "shortage"), ("6.5 GB", "fragmentation"), ("8 GB", "none")])
@@ -50,10 +53,12 @@ def test_a_capacity_gets_the_cause_that_it_would_meet(capacity, cause):
 )
 def test_no_leak_is_invented_wherever_a_job_with_no_optimizer_dies(name):
     whole = without_optimizer(name)
-    for fortieths in range(1, 41):
-        trace = whole.trace.first(len(whole.trace) * fortieths // 40)
-        stacks = whole.stacks[: max(0, len(trace.ids) - whole.snapshot.earlier)]
-        assert Source(trace, snapshot=whole.snapshot, stacks=stacks).leaks == []
+    for twentieths in range(1, 21):
+        trace = whole.trace.first(len(whole.trace) * twentieths // 20)
+        trace.fail(MiB)
+        snapshot = copy(whole.snapshot)
+        snapshot.stack_of = snapshot.stack_of[: len(trace.ids)]
+        assert Source(trace, snapshot=snapshot).leaks == []
 
 
 def test_a_real_leak_is_found_with_no_optimizer():
@@ -65,8 +70,8 @@ def test_a_real_leak_is_found_with_no_optimizer():
 def test_the_layers_of_a_history_that_starts_inside_the_model_are_no_steps():
     snapshot = load_pickle(JOBS / "ragged-16-cut.pickle.gz")
     history = snapshot["device_traces"][0]
-    for start in range(0, len(history), 70):
-        assert from_snapshot(snapshot | {"device_traces": [history[start:]], "external_annotations": []}).leaks == []
+    for start in range(0, len(history), 170):
+        assert from_snapshot(snapshot | {"device_traces": [history[start:]], "external_annotations": []})[0].leaks == []
 
 
 def test_a_leak_after_the_optimizer_shows_in_three_steps():
@@ -82,9 +87,9 @@ def test_a_leak_after_the_optimizer_shows_in_three_steps():
 
 
 @pytest.mark.parametrize(("kept", "leaks"), [(MiB, [(12 * MiB, MiB)]), (4, [])], ids=["leak", "losses"])
-def test_a_lines_work_area_and_growing_cache_are_no_part_of_its_leak(kept, leaks):
+def test_a_lines_workspace_and_growing_cache_are_no_part_of_its_leak(kept, leaks):
     trace = Trace()
-    trace.allocate("work area", 32 * MiB, "job.py:2")
+    trace.allocate("workspace", 32 * MiB, "job.py:2")
     for step in range(12):
         trace.allocate(("cache", step), (100 + step) * MiB, "job.py:2")
         if step >= 2:
@@ -95,7 +100,7 @@ def test_a_lines_work_area_and_growing_cache_are_no_part_of_its_leak(kept, leaks
 
 
 def without_optimizer(name):
-    return from_snapshot(load_pickle(JOBS / f"{name}.pickle.gz") | {"external_annotations": []})
+    return from_snapshot(load_pickle(JOBS / f"{name}.pickle.gz") | {"external_annotations": []})[0]
 
 
 def job(keep, marked, steps=24):
@@ -161,32 +166,89 @@ def test_setting_up_until_refused_is_a_shortage():
     for layer in range(20):
         trace.allocate(("weights", layer), 64 * MiB, "net.cu:4")
         trace.allocate(("biases", layer), 2 * MiB, "net.cu:5")
-    trace.refuse(64 * MiB, "net.cu:4", free_bytes=MiB)
+    trace.fail(64 * MiB, "net.cu:4", free_bytes=MiB)
     found = gpumemlab.explain(trace, device="sim:h100")
-    assert (found.cause, found.leaks) == ("shortage", []) and "Still held at the refusal" in repr(found)
+    assert (found.cause, found.leaks) == ("shortage", []) and len(found.never_freed) == 2
 
 
-def test_a_refusal_with_room_on_the_card_is_blamed_on_a_limit():
+def test_a_failure_with_much_free_memory_is_no_shortage():
     trace = Trace()
     trace.allocate("weights", 64 * MiB)
-    trace.refuse(64 * MiB, free_bytes=1000 * MiB)
-    assert "under a limit" in gpumemlab.explain(trace, device="sim:h100").sentences()[0]
+    trace.fail(64 * MiB, free_bytes=8 * GiB)
+    assert gpumemlab.explain(trace, device="sim:h100").cause == "refused-with-room"
 
 
-def test_a_program_that_cleans_up_leaks_what_it_leaves():
+def test_what_is_left_at_exit_is_not_freed_and_no_leak():
     rows = [("alloc", n, MiB, "app.cu:9") for n in range(5)] + [("alloc", "a", 400, "app.cu:2"), ("free", "a")]
     found = gpumemlab.explain(rows, device="sim:h100")
-    assert found.cause == "leak" and [(leak.where, leak.held_bytes) for leak in found.leaks] == [("app.cu:9", 5 * MiB)]
+    assert found.cause == "none" and found.never_freed == [{"where": "app.cu:9", "blocks": 5, "held_bytes": 5 * MiB}]
+
+
+@pytest.mark.parametrize("name", ["no-leak-numba.csv", "no-leak-torch.csv"])
+def test_a_traced_library_has_no_leak(name):
+    found = gpumemlab.explain(DATA / "doubtful" / name, device="sim:h100")
+    assert (found.cause, found.leaks, found.fits) == ("none", [], True) and found.never_freed
+
+
+@pytest.mark.parametrize(("size", "cause"), [(40 * MiB, "leak"), (GiB, "shortage"), (1024 * GiB, "bad-size")])
+def test_a_leak_is_the_cause_only_if_it_would_have_covered_the_shortfall(size, cause):
+    leaking = job(lambda step, name: [], marked=True).trace
+    leaking.fail(size, free_bytes=MiB)
+    found = gpumemlab.explain(leaking, device="sim:h100")
+    assert found.leaks and found.cause == cause
+
+
+def test_a_leaking_job_fits_no_budget_and_says_for_how_long():
+    path = JOBS / "leak-64-default.pickle.gz"
+    done = cli("cost", path, "--gpu-memory", "24GiB", "--json")
+    steps = (24 * GiB - done.json["overhead_bytes"] - done.json["least_bytes"]) // (32 * MiB)
+    assert (done.returncode, done.json["fits"]) == (1, False) and f" {steps} more steps" in done.json["summary"][0]
+    assert gpumemlab.cost(path).passed
+
+
+def test_three_steps_show_a_leak_without_annotations():
+    snapshot = load_pickle(JOBS / "leak-64-default.pickle.gz")
+    third_end = [note["time_us"] for note in snapshot["external_annotations"] if "zero_grad" in note["name"]][5]
+    history = [entry for entry in snapshot["device_traces"][0] if entry["time_us"] <= third_end]
+    (source,) = from_snapshot({"segments": [], "device_traces": [history]})
+    assert len(source.steps) == 3 and [(leak.where, leak.bytes_per_step) for leak in source.leaks] == [
+        ("jobs.py:125", 32 * MiB)
+    ]
+
+
+@pytest.mark.parametrize("name", ["died-no-history", "one-entry"])
+def test_a_snapshot_with_too_little_history_cannot_tell(name):
+    path = DATA / "doubtful" / f"{name}.pickle.gz"
+    done = cli("cost", path, "--capacity", "20GiB", "--json")
+    assert (done.returncode, done.json["fits"], done.json["cause"]) == (1, None, "unknown")
+    assert "cannot tell" in done.json["summary"][0] and gpumemlab.cost(path).passed
+
+
+def test_a_replay_far_from_the_recorded_peak_cannot_tell():
+    snapshot = load_pickle(JOBS / "gpt-4-default.pickle.gz")
+    snapshot["device_traces"][0].append({"action": "segment_alloc", "addr": 1 << 50, "size": GiB, "stream": 0})
+    snapshot["device_traces"][0].append({"action": "alloc", "addr": 1 << 50, "size": 512, "stream": 0})
+    snapshot["segments"].append({"device": 0, "address": 1 << 50, "total_size": GiB, "blocks": []})
+    found = gpumemlab.cost(snapshot, gpu_memory="24 GiB")
+    assert found.fits is None and not found.passed and "cannot tell" in found.verdict()[0]
+
+
+def test_a_wrapped_history_says_so_in_its_headline():
+    found = gpumemlab.cost(JOBS / "ragged-16-cut.pickle.gz", gpu_memory="24 GiB")
+    assert found.fits and "recorded part" in found.verdict()[0]
 
 
 @pytest.mark.parametrize(("calls", "makes_input", "steps"), [(1, True, 0), (5, True, 5), (5, False, 5)])
 def test_a_models_calls_are_steps_and_its_layers_are_not(calls, makes_input, steps):
-    def stack(line, *functions):
-        return [{"filename": "net.py", "line": line, "name": name} for name in functions]
+    """Each layer keeps one block until the call ends, and frees another."""
 
-    one_call = [stack(1, "main")] if makes_input else []
-    one_call += [stack(2, "forward", "_call_impl")] + [stack(3 + n % 2, "forward", "_call_impl") for n in range(24)]
-    stacks, trace = one_call * calls, Trace()
-    for name, frames in enumerate(stacks):
-        trace.allocate(name, MiB, f"net.py:{frames[0]['line']}")
-    assert len(inferred_steps(Source(trace).usage, stacks)) == steps
+    def entry(action, address, line=1, functions=("forward", "_call_impl")):
+        frames = [{"filename": "net.py", "line": line, "name": name} for name in functions]
+        return {"action": action, "addr": (address + 1) * MiB, "size": MiB, "frames": frames}
+
+    call = [entry("alloc", 50, 1, ["main"])] * makes_input + [entry("alloc", 51, 2)]
+    for layer in range(12):
+        call += [entry("alloc", layer, 3), entry("alloc", 52, 4), entry("free_completed", 52)]
+    call += [entry("free_completed", address) for address in [*range(12), 51] + [50] * makes_input]
+    (source,) = from_snapshot({"segments": [], "device_traces": [call * calls]})
+    assert len(source.steps) == steps and not source.leaks

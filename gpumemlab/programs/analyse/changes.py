@@ -10,7 +10,7 @@ from itertools import groupby, pairwise
 from typing import Any
 
 import numpy
-from pandas import DataFrame, concat
+from pandas import DataFrame, Series, concat
 
 from ...model.trace import Trace
 from .kinds import ACTIVATIONS, GRADIENTS, OPTIMIZER_TEMPORARIES, STATE, TEMPORARIES, WEIGHTS, backward_passes
@@ -41,7 +41,7 @@ def changed_traces(source: Source, events: int) -> dict[str, Trace]:
     if not source.calls(r"/utils/checkpoint\.py"):
         share = source.at_peak.bytes[source.at_peak.kind == ACTIVATIONS].sum() / source.usage.peak_bytes
         edited[CHECKPOINTING] = _checkpointed(blocks, source.calls(r"/_inductor/"), share)
-    if len(passes) < 2 * max(len(source.steps), 1):
+    if not Series(source.steps.searchsorted(passes)).duplicated().any():  # no step has two backward passes
         edited[ACCUMULATION] = _accumulated(blocks)
     if source.calls(r":_(multi|single)_tensor_(adam|sgd|adagrad)"):
         edited[FUSED] = blocks[blocks.kind != OPTIMIZER_TEMPORARIES]

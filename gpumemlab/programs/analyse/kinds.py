@@ -37,7 +37,8 @@ def classify(blocks: DataFrame, stacks: list[Stack], steps: Array, end: int, ann
     is_earlier = phase == EARLIER
 
     # A gradient has the size of a weight, and outlives the backward pass that made it.
-    end_of_pass = numpy.append(passes["last"], 0)[passes["last"].searchsorted(born)]
+    own_pass = passes["last"].searchsorted(born)
+    end_of_pass = numpy.append(passes["last"], 0)[own_pass]
     weight_sized = blocks.bytes.isin(blocks.bytes[(phase == BUILDING) | ((born < start) & (steps_lived >= len(steps)))])
     outlives = (steps_lived > 0) | never_freed if annotated else died > end_of_pass
     gradient = (phase == BACKWARD) & outlives & (weight_sized | (steps_lived == 1))
@@ -49,7 +50,11 @@ def classify(blocks: DataFrame, stacks: list[Stack], steps: Array, end: int, ann
     state = (phase == OPTIMIZER) & ((steps_lived > 0) | initialises)
     resident = is_earlier & (never_freed | (steps_lived >= max(len(steps), 1)))
     if not (state & blocks.recorded).any():
-        state |= _state_by_size(blocks, resident, gradient & (born <= passes["last"].min()))
+        # Without stacks, each gradient of a pass accounts for one weight of its size, and for the optimizer's state.
+        gradients = blocks.bytes.map(gradient.groupby([blocks.bytes, own_pass]).sum().groupby(level=0).max())
+        state |= resident & resident.groupby(blocks.bytes).cumsum().between(
+            gradients + 1, (1 + STATES_PER_WEIGHT) * gradients
+        )
 
     recomputed = numpy.array([stack.has(r"(?s):_call_impl$.*/checkpoint\.py") for stack in stacks])[blocks.stack_number]
     next_born = born.shift(-1, fill_value=end)
@@ -63,13 +68,6 @@ def classify(blocks: DataFrame, stacks: list[Stack], steps: Array, end: int, ann
         ((died < next_born) | ((phase == BACKWARD) & ~recomputed), TEMPORARIES),
     ]
     return numpy.select(*zip(*rules, strict=True), ACTIVATIONS)
-
-
-def _state_by_size(blocks: DataFrame, resident: Series, one_pass_gradients: Series) -> Series:
-    """Blocks without a stack: each gradient accounts for one weight of its size, and for the optimizer's state of it."""
-    gradients = one_pass_gradients.groupby(blocks.bytes).transform("sum")
-    number = resident.groupby(blocks.bytes).cumsum()
-    return resident & (number > gradients) & (number <= (1 + STATES_PER_WEIGHT) * gradients)
 
 
 def origins(blocks: DataFrame, stacks: list[Stack]) -> Series:
