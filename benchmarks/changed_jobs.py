@@ -135,3 +135,9 @@ def llama():
     """Large for its batch, so that the optimizer matters."""
     model = _llama(layers=4, width=1536, words=16000).cuda()
     return Job(model, model.model.layers, language_loss(16000, 128), batch=4, clips=True)
+
+
+def long():
+    """Its history has about 300,000 entries, for `page.py`."""
+    model = _llama(layers=8, width=256, words=4000).cuda()
+    return Job(model, model.model.layers, language_loss(4000, 128), batch=8, steps=75)

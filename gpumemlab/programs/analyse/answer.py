@@ -161,13 +161,16 @@ class Analysis(Diagnosis, Answer):
 
     def save_plot(self, path: str | Path) -> None:
         """Write the timeline in the format that the file's ending names. `.html` gives the whole page."""
-        ending, picture = Path(path).suffix.lower(), io.BytesIO()
+        ending = Path(path).suffix.lower()
         if ending == ".html":
             return self.save_page(path)
         if ending not in PICTURES:
             raise InputError(f"cannot write a plot to {path}: end its name in {', '.join(PICTURES)} or .html")
-        self.plot().savefig(picture, format=ending[1:])
-        write_file(Path(path), picture.getvalue())
+        picture, content = self.plot(), io.BytesIO()
+        for text in picture.findobj(lambda artist: hasattr(artist, "set_parse_math")):
+            text.set_parse_math(False)  # a $ in a file's name is just a $
+        picture.savefig(content, format=ending[1:])
+        write_file(Path(path), content.getvalue())
 
     def save_timeline(self, path: str | Path) -> None:
         """Write a CSV with a row for each event. It is a trace too."""
@@ -218,7 +221,15 @@ def analyse(source: Any, html: str | Path | None = None, **options: Any) -> Anal
 
 
 def _trouble(job: Analysis) -> tuple[int, ...]:
-    return job.fits is False, bool(job.failure), not job.passed, bool(job.leaks), bool(job.doubt), job.least_bytes
+    return (
+        job.fits is False,
+        bool(job.failure),
+        not job.passed,
+        bool(job.leaks),
+        bool(job.doubt),
+        job.least_bytes,
+        job.requested_peak_bytes,
+    )
 
 
 Cost = Analysis  # OLD NAME

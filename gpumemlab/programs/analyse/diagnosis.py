@@ -39,7 +39,7 @@ class Diagnosis(Prediction):
         if snapshot.starts_mid_run and not has_whole_step and (self.source.wrapped or missed_peak):
             return "the history starts mid-run, and has no whole step"
         recorded, replayed = snapshot.recorded.peak_bytes, self.replayed_peak_bytes or 0
-        if abs(replayed - recorded) > REPLAY_TOLERANCE * recorded:
+        if recorded and abs(replayed - recorded) > REPLAY_TOLERANCE * recorded:
             return f"the replay reserves {format_size(replayed)}, far from the recorded {format_size(recorded)}"
         return ""
 
@@ -47,6 +47,11 @@ class Diagnosis(Prediction):
     def misfit(self) -> FailedAllocation | None:
         """The first allocation that would fail in the memory that the trace may have."""
         return None if self.as_recorded else self.played.failure
+
+    @property
+    def is_too_large(self) -> bool:
+        """Whether an allocation would fail, or the overhead alone takes the whole GPU."""
+        return bool(self.misfit) or self.room_bytes == 0
 
     @property
     def first_refused(self) -> Row | None:
@@ -68,7 +73,7 @@ class Diagnosis(Prediction):
             return False
         if self.doubt:
             return None
-        if self.misfit or (self.leaks and self.has_budget):
+        if self.is_too_large or (self.leaks and self.has_budget):
             return False
         return None if self.source.trace.died and not self.has_capacity else True
 
@@ -129,7 +134,8 @@ class Diagnosis(Prediction):
     def finding(self) -> Verdict:
         """A leak is the cause of a failure only if it would have covered the shortfall."""
         if not self.failure:
-            return Verdict("leak" if self.leaks else "unknown" if self.doubt else "none", "")
+            causes = {"shortage": self.is_too_large, "leak": self.leaks, "unknown": self.doubt, "none": True}
+            return Verdict(next(cause for cause, holds in causes.items() if holds), "")
         request, figures = self.failure
         found = find_cause(figures)
         shortfall = request.size - (figures.free or 0)

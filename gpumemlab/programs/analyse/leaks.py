@@ -66,7 +66,7 @@ def find_leaks(usage: Usage, steps: Array) -> list[Leak]:
     kept = usage.blocks[code][usage.blocks.dropped >= steps[-1]].value_counts()
     suspects = usage.blocks[usage.blocks[code].isin(kept.index[kept >= LEAK_STEPS])]
     leaks = []
-    for name, blocks in suspects.groupby(code):
+    for (name, _), blocks in suspects.groupby([code, "stream"]):  # each new stream rightly gets a workspace
         leak = _leak(name if usage.has_lines else f"blocks of {format_size(name)}", blocks, steps)
         if leak and max(leak.bytes_per_step, leak.held_bytes / MANY_STEPS) >= smallest:
             leaks.append(leak)

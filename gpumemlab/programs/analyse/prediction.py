@@ -81,7 +81,8 @@ class Prediction:
         elif gpu_memory is not None:
             self.regions = [self.overhead.available(gpu_memory)]
         elif self.needs_device and self.allocators != [HOST_ALLOCATOR]:
-            self.regions = self.profile.regions()
+            regions = self.profile.regions()
+            self.regions = regions if regions[1:] else [self.overhead.available(None)]
         self.gpu_memory = None if gpu_memory is None else parse_size(gpu_memory)
         self.room_bytes = None if self.regions is None else sum(self.regions)
         self.context_bytes = self.profile.total_bytes - sum(self.profile.regions())

@@ -42,7 +42,7 @@ def outcome(job: Diagnosis) -> str:
     if job.doubt and job.fits is None:
         question = f"whether it fits in {room}" if job.has_budget else "how much memory it needs"
         return f"cannot tell {question}: {job.doubt}"
-    if job.misfit:
+    if job.is_too_large:
         return f"does not fit in {room}, because of {job.cause}"
     if job.leaks and job.has_budget:
         return f"leaks, and will not fit in {room} after about {counted(job.steps_left, 'more step')}"
