@@ -149,7 +149,7 @@ def test_little_in_common_does_not_pass(tmp_path, side_a, side_b):
     assert not found.passed and not found.drift and repr(found).startswith("Cannot tell")
 
 
-def test_a_whole_profile_against_the_card_alone_exits_1(tmp_path):
+def test_a_whole_profile_against_the_totals_alone_exits_1(tmp_path):
     (tmp_path / "bare.json").write_text(BARE.to_json())
     done = cli("compare", BUILT_IN["h100"], tmp_path / "bare.json")
     assert done.returncode == 1 and "No drift" not in done.stdout
@@ -184,3 +184,27 @@ def test_a_finding_whose_meaning_changed_is_no_drift(tmp_path):
     new = measured(tmp_path, "sim:rtx2070-windows", ["launch-cost"])
     found = compare(DATA / "format-1-site/runs/5d6c5c8f0536e567", new)
     assert not found.drift and "only A has: launch-cost.allocatable_after_options_bytes" in repr(found)
+
+
+@pytest.mark.parametrize(("free_moved", "block_moved", "drift"), [(0, 2 * MiB, True), (4 * MiB, 4 * MiB, False)])
+def test_a_largest_block_that_is_a_page_short_is_drift(tmp_path, free_moved, block_moved, drift):
+    for side, free, block in ("a", 0, 0), ("b", free_moved, block_moved):
+        free, block = 84_465_090_560 - free, 84_462_796_800 - block
+        findings = {"free_bytes": free, "largest_block_bytes": block, "withheld_bytes": free - block}
+        measured_profile = BARE.model_copy(update={"free_bytes": free, "withheld_bytes": free - block})
+        save(tmp_path / side, "decreasing-block", findings=findings, profile=measured_profile)
+    found = compare(tmp_path / "a", tmp_path / "b")
+    assert found.passed != drift
+    assert ("decreasing-block.largest_block_bytes" in [row["name"] for row in found.differences]) == drift
+
+
+def test_a_profile_that_is_a_page_short_is_drift(tmp_path):
+    assert compare("sim:h100", profile(tmp_path / "b.json", withheld_bytes=H100.withheld_bytes + 2 * MiB)).drift
+
+
+def test_new_gpus_of_the_same_model_are_each_paired_with_an_old_one(tmp_path):
+    for side in "ab":
+        for number in range(3):
+            save(tmp_path / side, uuid=f"GPU-{side}{number}", findings={"x": 1})
+    found = compare(tmp_path / "a", tmp_path / "b")
+    assert found.passed and len({pair.a for pair in found.pairs}) == 3

@@ -1,12 +1,14 @@
 """A sweep's table and plots."""
 
 import math
+from itertools import pairwise
 
 import pytest
 from made_results import grid, save
 
 import gpumemlab
 from gpumemlab import InputError
+from gpumemlab.plots.colours import ALLOCATOR_COLOURS
 
 
 def lines(picture):
@@ -54,7 +56,7 @@ def test_a_failed_run_hides_no_figure_and_leaves_a_gap_where_there_is_none(tmp_p
     curve = gpumemlab.curves(tmp_path)["mine"]
     assert list(curve.table.status) == ["ok", "failed", "ok"]
     first, gap, last = lines(curve.plot())[0][0]
-    assert (first, last) == (11, 32) and math.isnan(gap) and "1 of 3 points" in repr(curve)
+    assert (first, last) == (11, 32) and math.isnan(gap) and "1 of 3 runs" in repr(curve)
 
 
 def test_an_edited_notebook_has_a_curve_of_its_own(tmp_path):
@@ -127,3 +129,95 @@ def test_a_run_outside_the_grid_breaks_no_line(tmp_path):
     for a, b in (1, 0), (3, 0), (2, 9):
         save(tmp_path, parameters={"a": a, "b": b}, findings={"x": a})
     assert lines(gpumemlab.curves(tmp_path)["mine"].plot(axis="a")) == [[[1, 3]]]
+
+
+def legend(picture):
+    return [text.get_text() for text in picture.legends[0].get_texts()]
+
+
+def test_only_the_word_share_makes_a_percentage(tmp_path):
+    for n in 1, 2:
+        save(tmp_path, parameters={"n": n}, findings={"shared_mem_kib": 48.0 * n, "used_share": 0.25 * n})
+    curve = gpumemlab.curves(tmp_path)["mine"]
+    assert [chart.title.partition(": ")[2] for chart in curve.charts] == ["48 to 96", "25% to 50%"]
+    picture = curve.plot("shared_mem_kib")
+    assert picture.png() and not any("%" in text for text in texts(picture))
+
+
+def test_a_falling_curve_gives_its_range_in_order(tmp_path):
+    for n in 1, 2, 4:
+        save(tmp_path, parameters={"n": n}, findings={"cost_bytes": 4096 // n})
+    assert gpumemlab.curves(tmp_path)["mine"].plot().alt == "cost falls with n: 4 KiB to 1 KiB"
+
+
+def test_a_curve_counts_the_gpus_that_it_draws_and_bridges_no_point(tmp_path):
+    for gpu, values in ("A", [1, 2, 3]), ("B", [1, 3]), ("C", [2]):
+        for n in values:
+            save(tmp_path, gpu=gpu, parameters={"n": n}, findings={"x": n})
+    curve = gpumemlab.curves(tmp_path)["mine"]
+    ((whole, (first, gap, last)),) = lines(curve.plot())
+    assert whole == [1, 2, 3] and (first, last) == (1, 3) and math.isnan(gap)
+    assert "2 simulated GPUs" in curve.introduction() and len(curve.table) == 6
+
+
+def test_repeats_give_a_median_and_a_band(tmp_path):
+    for n in 1, 2:
+        for repeat, noise in enumerate([0, 9, 1]):
+            save(tmp_path, parameters={"n": n, "seed": 5 + repeat}, findings={"x": 100 * n + noise}, repeat=repeat)
+    save(tmp_path, parameters={"n": 2, "seed": 8}, findings={"x": 999}, repeat=3, status="failed")
+    curve = gpumemlab.curves(tmp_path)["mine"]
+    assert curve.axes == ["n"] and lines(curve.plot()) == [[[101, 201]]]
+    assert curve.table[["x", "x.low", "x.high", "repeats"]].values.tolist() == [[101, 100, 109, 3], [201, 200, 209, 3]]
+    band = curve.plot().axes[0].collections[-1]
+    assert {y for _, y in band.get_paths()[0].vertices} == {100, 109, 200, 209}
+
+
+def test_a_move_within_the_band_is_no_trend(tmp_path):
+    for n in 1, 2:
+        for repeat in range(3):
+            save(tmp_path, parameters={"n": n}, findings={"seconds": n + 10 * repeat}, repeat=repeat)
+    assert "rises" not in repr(gpumemlab.curves(tmp_path)["mine"])
+
+
+def test_repeats_alone_give_a_table(tmp_path):
+    for repeat in range(3):
+        save(tmp_path, findings={"x": repeat, "best": "ab"[repeat % 2]}, repeat=repeat)
+    assert gpumemlab.curves(tmp_path)["mine"].table[["x", "x.high", "best"]].values.tolist() == [[1, 2, "varies"]]
+
+
+@pytest.mark.parametrize("shape", ["allocator outside", "allocator inside", "an axis", "an axis and outside"])
+def test_allocators_are_the_lines_of_one_plot(tmp_path, shape):
+    for n in 1, 2:
+        waste = {"torch": 10 * n, "slabs": n}
+        if shape == "allocator outside":
+            save(tmp_path, parameters={"n": n}, findings={name: {"waste": x} for name, x in waste.items()})
+        elif shape == "allocator inside":
+            save(tmp_path, parameters={"n": n}, findings={"waste": waste})
+        else:
+            for name, x in waste.items():
+                findings = {"waste": x} if shape == "an axis" else {name: {"waste": x}}
+                save(tmp_path, parameters={"n": n, "allocator": name}, findings=findings)
+    curve = gpumemlab.curves(tmp_path)["mine"]
+    picture = curve.plot("waste")
+    assert len(curve.charts) == 1 and curve.plot().png() == picture.png()
+    assert dict(zip(legend(picture), lines(picture)[0], strict=True)) == {"torch": [10, 20], "slabs": [1, 2]}
+    colours = dict(zip(legend(picture), (line.get_color() for line in picture.axes[0].lines), strict=True))
+    assert colours["torch"] == ALLOCATOR_COLOURS["torch"] and colours["slabs"] not in ALLOCATOR_COLOURS.values()
+
+
+def test_a_sweep_over_allocators_alone_is_one_plot(tmp_path):
+    for name, cost in ("async", 3), ("malloc", 1), ("torch", 2):
+        save(tmp_path, parameters={"allocators": [name]}, findings={name: {"cost_bytes": cost}})
+    curve = gpumemlab.curves(tmp_path)["mine"]
+    assert len(curve.charts) == 1 and lines(curve.plot()) == [[[3, 1, 2]]]
+    assert [label.get_text() for label in curve.plot().axes[0].get_xticklabels()] == ["async", "malloc", "torch"]
+
+
+def test_gpus_whose_lines_coincide_stay_visible(tmp_path):
+    for gpu in "ABCD":
+        for n in 1, 2:
+            save(tmp_path, gpu=gpu, uuid=f"GPU-{gpu}", parameters={"n": n}, findings={"x": n})
+    drawn = gpumemlab.curves(tmp_path)["mine"].plot().axes[0].lines
+    assert len({line.get_color() for line in drawn}) == 4
+    for under, over in pairwise(drawn):
+        assert under.get_linewidth() > over.get_linewidth() and under.get_markersize() > over.get_markersize()

@@ -28,7 +28,7 @@ Series = Mapping[str, Mapping[str, float]]  # by series, then by category
 
 def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y", legend: bool = True) -> Axes:
     """Give a plot its title, which states the finding, and its labels, grid and legend."""
-    ax.set_title(_wrapped(title), loc="left", fontsize=11.5, fontweight="bold", color=INK, y=1.02)
+    ax.set_title(wrap_title(title), loc="left", fontsize=11.5, fontweight="bold", color=INK, y=1.02)
     ax.set(xlabel=x, ylabel=y)
     if grid:
         ax.grid(axis=grid, color=PALE)
@@ -38,13 +38,13 @@ def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y", lege
     return ax
 
 
-def _wrapped(title: str) -> str:
+def wrap_title(title: str, columns: int = TITLE_COLUMNS) -> str:
     """Break a title into lines of about the same length, and part no size from its unit."""
-    lines = ceil_div(len(title), TITLE_COLUMNS)
+    lines = ceil_div(len(title), columns)
     if lines <= 1:
         return title
     glued = re.sub(r"(?<=\d) (?=([KMGT]i)?B\b)", "\N{NO-BREAK SPACE}", title)
-    width = min(TITLE_COLUMNS, len(title) // lines + 12)
+    width = min(columns, len(title) // lines + 12)
     return textwrap.fill(glued, width, break_on_hyphens=False)
 
 

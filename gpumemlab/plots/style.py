@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 
+from matplotlib.backend_bases import RendererBase
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
@@ -32,13 +33,17 @@ class Picture(Figure):
 
     @property
     def alt(self) -> str:
-        """The plots' titles, on one line."""
-        return " ".join(word for ax in self.axes for word in ax.get_title("left").split())
+        """The picture's title, or else those of its plots, on one line."""
+        titles = self.get_suptitle() or " ".join(ax.get_title("left") for ax in self.axes)
+        return " ".join(titles.split())
+
+    def draw(self, renderer: RendererBase) -> None:
+        for text in self.findobj(Text):
+            text.set_parse_math(False)  # a $ in a GPU's name or a label is just a $
+        super().draw(renderer)
 
     def png(self) -> bytes:
         """The picture as a PNG with a palette, which is a third of the size of one without."""
-        for text in self.findobj(Text):
-            text.set_parse_math(False)  # a $ in a GPU's name or a label is just a $
         canvas = FigureCanvasAgg(self)
         canvas.draw()
         pixels = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba()).convert("RGB")

@@ -1,0 +1,145 @@
+"""A sweep's findings as sentences, plots and a table, the same for the site and for a notebook."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..model.errors import InputError, unknown
+from ..plots import markup
+from ..plots.answer import Answer, Row, Table
+from ..plots.text import counted, heading
+from ..results.loading import readable_results
+from ..results.results import with_whole_numbers
+from .charts import Axis, Chart
+from .drawing import MOST_PANELS, draw
+from .gpus import group_by_gpu
+from .studies import Run, Study, finding_name, part_of, studies_of
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+    from ..plots.style import Picture
+
+MOST_CHARTS = 16
+
+
+class Curve(Answer):
+    """How one experiment's findings move with the parameters that vary among its runs."""
+
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.axes = study.axes
+        self._axes = [Axis(study, name) for name in study.axes]
+        self.runs = sorted(study.best, key=lambda run: [axis.place(run) for axis in self._axes])
+        self.findings = list(study.quantities)
+        self.is_repeated = any(len(run.repeats) > 1 for run in self.runs)
+        self._quantities = list(dict.fromkeys(study.quantities.values()))
+
+        # Beside an axis of numbers, an axis of words gives lines to compare, and no charts of its own.
+        self._swept = [axis for axis in self._axes if axis.swept]
+        self._drawable = self._charts(self._quantities, [axis for axis in self._swept if axis.numeric] or self._swept)
+        self._telling = [chart for chart in self._drawable if not chart.is_constant] or self._drawable
+        self.charts = sorted(self._telling, key=lambda chart: not chart.trends)[:MOST_CHARTS]
+
+    def _charts(self, quantities: list[str], axes: list[Axis]) -> list[Chart]:
+        charts = (Chart(self.study, quantity, axis, self._axes) for quantity in quantities for axis in axes)
+        return [chart for chart in charts if chart.is_drawable]
+
+    @property
+    def _gpus(self) -> set[Any]:
+        """The GPUs that the plots show; all of them where there is only the table."""
+        return {line.gpu for chart in self.charts for line in chart.lines} or {run.gpu for run in self.runs}
+
+    def introduction(self) -> str:
+        sizes = [
+            f"{heading(axis.name)} ({len(axis.places or axis.labels)} values)" for axis in self._swept or self._axes
+        ]
+        if self.is_repeated:
+            sizes.append(f"{max(len(run.repeats) for run in self.runs)} repeats")
+        origins = " and ".join(sorted({gpu.origin for gpu in self._gpus}))
+        return f"{self.study.name} over {' × '.join(sizes)}, on {counted(len(self._gpus), f'{origins} GPU')}."
+
+    def verdict(self) -> list[str]:
+        return [self.introduction(), *(f"{chart.title}." for chart in self.charts)]
+
+    def figure(self) -> markup.Html:
+        return markup.joined(*(draw(chart).html() for chart in self.charts))
+
+    def tables(self) -> list[Table]:
+        return [Table(self.rows())]
+
+    def caveats(self) -> list[str]:
+        """Say what the plots leave out."""
+        lines = []
+        drawn = {chart.quantity for chart in self._telling}
+        if constant := dict.fromkeys(
+            finding_name(chart.quantity) for chart in self._drawable if chart.quantity not in drawn
+        ):
+            lines.append(f"These never move, so only the table has them: {'; '.join(constant)}.")
+        if self.axes and not self.charts:
+            lines.append("There is no line to draw: no two runs with a numeric finding differ in one parameter alone.")
+        if len(self._telling) > MOST_CHARTS:
+            lines.append(f"Only {MOST_CHARTS} of {len(self._telling)} plots are drawn; the table has every figure.")
+        if others := {run.gpu for run in self.runs} - self._gpus:
+            lines.append(f"Only the table has {counted(len(others), 'other GPU')}, with no line to draw.")
+        records = [record for run in self.runs for record in run.repeats]
+        if missing := sum(not record.has_findings for record in records):
+            lines.append(f"Failed or skipped, and so not drawn: {missing:,} of {counted(len(records), 'run')}.")
+        return lines
+
+    def rows(self) -> list[Row]:
+        return [self._row(run) for run in self.runs]
+
+    def _row(self, run: Run) -> Row:
+        row: Row = {"gpu": run.gpu.name, "origin": run.gpu.origin}
+        outcome: Row = {"repeats": run.good_repeats} if self.is_repeated else {}
+        outcome |= {"status": run.record.status, "run": run.record.id}
+
+        def add(kind: str, name: str, value: Any) -> None:
+            row[f"{kind}.{name}" if name in row or name in outcome else name] = value
+
+        for name in self.axes:
+            add("parameters", name, run.record.settings.get(name))
+        for name in self.findings:
+            add("findings", name, run.findings.get(name))
+            if self.is_repeated:
+                row[f"{name}.low"], row[f"{name}.high"] = run.bands.get(name, (None, None))
+        return row | outcome
+
+    @property
+    def table(self) -> DataFrame:
+        """A row for each GPU and setting, with a column for each axis and finding. Repeats give their median."""
+        return with_whole_numbers(super().table)
+
+    def plot(self, finding: str | None = None, axis: str | None = None, panels: int = MOST_PANELS) -> Picture:
+        """Draw one finding against one axis, by default the first of each, as a matplotlib figure.
+
+        For findings nested by allocator, `"waste"` gives a line for each allocator, and `"torch.waste"` just the one.
+        """
+        if finding and all(part_of(name, finding) is None for name in self.findings):
+            raise unknown("finding", finding, dict.fromkeys([*self._quantities, *self.findings]))
+        if axis and axis not in self.axes:
+            raise unknown("axis", axis, self.axes)
+        quantities = [finding] if finding else [*(chart.quantity for chart in self.charts[:1]), *self._quantities]
+        axes = sorted((each for each in self._swept if axis in (None, each.name)), key=lambda each: not each.numeric)
+        for quantity in quantities:
+            if charts := self._charts([quantity], axes):
+                return draw(min(charts, key=lambda chart: not (chart.axis.numeric and chart.trends)), max(panels, 1))
+        raise InputError("there is no line to draw: it needs a numeric finding, and runs that differ in one axis alone")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"summary": self.sentences(), "axes": self.axes, "rows": self.rows()}
+
+
+def curves_of(studies: list[Study]) -> dict[Study, Curve]:
+    """The curve of each study that varied a parameter or has repeats."""
+    return {study: Curve(study) for study in studies if study.axes or any(run.record.repeat for run in study.runs)}
+
+
+def curves(*folders: str | Path) -> dict[str, Curve]:
+    """Give the curve of each experiment that was swept under these folders, by the experiment's name."""
+    found = curves_of(studies_of(group_by_gpu(bundle.record for bundle in readable_results(folders))))
+    if not found:
+        raise InputError(f"no two runs under {', '.join(map(str, folders))} differ in a parameter: run a sweep first")
+    return {study.name: curve for study, curve in found.items()}

@@ -1,0 +1,172 @@
+"""Every page and plot of the site, made from the copies of its runs."""
+
+from __future__ import annotations
+
+from base64 import b64encode
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .. import __version__
+from ..experiments import find
+from ..experiments.overlay import overlay
+from ..plots.markup import render
+from ..plots.text import cell
+from ..results.files import short_digest, table_csv
+from ..results.results import Bundle, Record, read_bundle
+from .curve import curves_of
+from .drawing import draw
+from .gpus import Gpu, group_by_gpu, grouped, joint_name
+from .public import NOTEBOOK
+from .studies import Run, Study, finding_name, part_of, studies_of
+
+if TYPE_CHECKING:
+    from ..plots.style import Picture
+
+INDEX, STANDALONE = "index.html", "standalone.html"
+LEADING = ("allocation-sweep", "fragmentation")  # the front page opens with these, and overlays their GPUs
+OVERLAID_ALLOCATORS = ("malloc", "managed")
+PROFILE_PARTS = {
+    "allocators": "the allocators",
+    "withheld_bytes": "the largest block",
+    "heap": "the device heap",
+    "launch": "launch costs",
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a page lies, and so how it reaches the site's other files."""
+
+    root: str | None  # the way up to the front page; None in a file that travels alone, and so has no links
+    picture: Callable[[str], str]  # gives the address of a picture from its name in the site
+
+
+@dataclass(frozen=True)
+class Plot:
+    file: str
+    alt: str
+
+
+class Overview:
+    """One experiment's answer on each GPU that has one."""
+
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.leads = study.ours and study.name in LEADING
+        self.runs = [run for run in study.headline.values() if run.record.has_findings]
+        self.without_findings = [run for run in study.headline.values() if not run.record.has_findings]
+        self.one_setting = len({run.along(study.axes) for run in self.runs}) == 1
+        self.verdicts = grouped(self.agreeing(lambda run: run.verdict), lambda alike: alike[0].verdict)
+        self.rows = self.agreeing(lambda run: repr([(name, cell(name, value)) for name, value in run.findings.items()]))
+        self.columns = list(dict.fromkeys(study.quantities[name] for run in self.runs for name in run.findings))
+
+    def agreeing(self, outcome: Callable[[Run], str]) -> list[list[Run]]:
+        """Group the runs of one origin and setting that found the same: measured ones first, then the most common."""
+        groups = grouped(
+            self.runs, lambda run: (run.gpu.origin, run.along(self.study.axes), run.record.status, outcome(run))
+        )
+        return sorted(groups.values(), key=lambda alike: (alike[0].gpu.origin, -len(alike)))
+
+    def is_odd(self, run: Run, name: str) -> bool:
+        """Whether most GPUs that have this finding agree on another figure."""
+        texts = Counter(cell(name, other.findings[name]) for other in self.runs if name in other.findings)
+        usual, count = texts.most_common(1)[0]
+        return self.one_setting and 2 * count > texts.total() and cell(name, run.findings[name]) != usual
+
+    def overlay(self, copies: Path) -> Picture | None:
+        """Draw all the GPUs in one plot. Those whose tables agree share a line."""
+        bundles = {run: read_bundle(copies / run.record.id) for run in self.runs}
+        labelled = []
+        for alike in self.agreeing(lambda run: _overlaid_rows(bundles[run])):
+            setting = "" if self.one_setting else f", {alike[0].described(self.study.axes)}"
+            labelled.append((joint_name(run.gpu for run in alike) + setting, bundles[alike[0]]))
+        return overlay(self.study.name, labelled, OVERLAID_ALLOCATORS) or overlay(self.study.name, labelled)
+
+
+def _overlaid_rows(bundle: Bundle) -> str:
+    plot = find(bundle.record.experiment).overlay
+    if not plot or plot.table not in bundle.record.tables:
+        return ""
+    table = bundle.table(plot.table)
+    overlaid = table[table.allocator.isin(OVERLAID_ALLOCATORS)]
+    return (overlaid if len(overlaid) else table).to_csv(index=False)
+
+
+def _by_part(run: Run) -> dict[str | None, dict[str, str]]:
+    """Lay a run's findings out as a table, with a row for each allocator or strategy and a column for each quantity."""
+    quantities = run.study.quantities
+    parts = grouped(run.findings, lambda name: part_of(name, quantities[name]))
+    return {part: {quantities[name]: name for name in names} for part, names in parts.items()} or {"": {}}
+
+
+def _profile_gaps(gpu: Gpu) -> list[str]:
+    """What keeps a GPU's profile from standing in for it."""
+    return [words for name, words in PROFILE_PARTS.items() if getattr(gpu.profile, name) in (None, {})]
+
+
+WORDS = {"finding_name": finding_name, "joint_name": joint_name, "by_part": _by_part, "profile_gaps": _profile_gaps}
+
+
+class Pages:
+    """The site's pages. In `files` the front page is last, so it never links to a page that is not written yet."""
+
+    def __init__(self, site: Path, records: list[Record], damaged: list[str]) -> None:
+        self.files: dict[str, bytes] = {}
+        self._site, self._damaged = site, damaged
+        gpus = group_by_gpu(records)
+        studies = studies_of(gpus)
+        self.curves = curves_of(studies)
+        self._shared = {
+            "studies": studies,
+            "curves": self.curves,
+            "curve_plots": {
+                curve: [self._plot(draw(chart)) for chart in curve.charts] for curve in self.curves.values()
+            },
+            "words": WORDS,
+            "version": __version__,
+            "damaged": len(damaged),  # their paths are for the command to tell
+        }
+
+        inner = Place("../../", "../../{}".format)
+        for study, curve in self.curves.items():
+            self.files[f"curves/{study.key}/curve.csv"] = table_csv(curve.rows())
+            self._page(f"curves/{study.key}/{INDEX}", "curve", inner, curve=curve)
+        for gpu in gpus:
+            if gpu.profile:
+                self.files[f"gpus/{gpu.key}/profile.json"] = gpu.profile.to_json().encode()
+            self._page(f"gpus/{gpu.key}/{INDEX}", "gpu", inner, gpu=gpu)
+        for run in (run for study in studies for run in study.runs):
+            copy = f"runs/{run.record.id}"
+            self._page(f"{copy}/{INDEX}", "run", inner, run=run, has_notebook=(site / copy / NOTEBOOK).is_file())
+
+        template, values = ("gpu", {"gpu": gpus[0]}) if len(gpus) == 1 else ("front", self._front(gpus, studies))
+        self._page(STANDALONE, template, Place(None, self._embedded), **values)
+        self._page(INDEX, template, Place("", self._embedded if len(gpus) == 1 else str), **values)
+
+    def _page(self, name: str, template: str, at: Place, **values: Any) -> None:
+        self.files[name] = render(f"site/{template}", at=at, **self._shared, **values).encode()
+
+    def _plot(self, picture: Picture) -> Plot:
+        png = picture.png()
+        name = f"plots/gpumemlab-{short_digest(png, 16)}.png"
+        self.files[name] = png
+        return Plot(name, picture.alt)
+
+    def _embedded(self, name: str) -> str:
+        png = self.files.get(name) or (self._site / name).read_bytes()
+        return f"data:image/png;base64,{b64encode(png).decode()}"
+
+    def _front(self, gpus: list[Gpu], studies: list[Study]) -> dict[str, Any]:
+        overviews = [Overview(study) for study in studies if study.headline]
+        overlays = {}
+        for overview in overviews:
+            try:
+                if overview.leads and (picture := overview.overlay(self._site / "runs")):
+                    overlays[overview] = self._plot(picture)
+            except (ValueError, KeyError, AttributeError, TypeError) as error:  # a column was edited or removed
+                self._damaged.append(f"a table of {overview.study.name} cannot be plotted: {error}")
+        statuses = Counter(record.status for gpu in gpus for record in gpu.records)
+        return {"gpus": gpus, "statuses": statuses, "overviews": overviews, "overlays": overlays}

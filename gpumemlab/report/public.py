@@ -1,0 +1,130 @@
+"""What of a result is published: its record, tables and notebook, all through one scrubber."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from functools import cache
+from pathlib import PureWindowsPath
+from typing import Any
+
+from ..model.reading import read_bytes
+from ..plots.markup import Html, render
+from ..results.files import short_digest
+from ..results.results import MAX_FILE_BYTES, RECORD, Bundle, Record
+
+NOTEBOOK = "notebook.html"
+BINARY_OUTPUTS = {"image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"}  # base64, slashes and all
+SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.I)
+SHORTEST_SECRET = 8
+
+_NAME = r"""[^\s/\\'"`<>|*?,;:&]+"""
+_FOLDER = rf"(?:[\w()-]+\ ){{0,3}}{_NAME}[/\\]+"  # with its slash; it may be a few words, as `My Documents` is
+_ROOT = rf"(?:/(?={_FOLDER})|~/|[A-Za-z]:[/\\]+|\\\\+(?={_FOLDER}))"
+_PRIVATE = re.compile(
+    rf"""
+      (?P<public>
+          data:[\w/+]+;base64,[\w/+=\n]+                              # a picture in a page
+        | https?://[\w.-]+\.[a-z]+(?![\w.-]*[:@])[^\s'"<>?@]*+(?!@)   # a web page, with no port or password
+      )
+      (?:\?[^\s'"<>]+)?                                               # and not its query
+    | (?P<address> \b\w+://[^\s'"<>,]+ )
+    | (?:^|(?<=['"])) {_ROOT} [^'"<>\n]* (?=['"]|$)                   # a path in quotes, or a whole value
+    | (?<![\w…<)}}\]/\\.]) {_ROOT} (?:{_FOLDER})* (?:{_NAME}(?<![.)]))?   # a path in a sentence, but not and/or
+    """,
+    re.VERBOSE,
+)
+
+
+class Scrubber:
+    """Cuts local folders, machines' addresses and this environment's secrets from text. Doing so twice is harmless."""
+
+    def __init__(self) -> None:
+        secrets = ((name, value) for name, value in os.environ.items() if SECRET_VARIABLE.search(name))
+        self._secrets = {value: name for name, value in secrets if len(value) >= SHORTEST_SECRET}
+
+    def text(self, text: str) -> str:
+        for value, name in self._secrets.items():
+            text = text.replace(value, f"[{name}]")
+        return _PRIVATE.sub(_stand_in, text) if "/" in text or "\\" in text else text
+
+    def file(self, content: bytes) -> bytes:
+        return self.text(content.decode(errors="replace")).encode()
+
+    def data(self, value: Any) -> Any:
+        """Scrub all the text in what JSON holds, keys too."""
+        if isinstance(value, dict):
+            return {self.text(key): item if key in BINARY_OUTPUTS else self.data(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.data(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
+
+
+def _stand_in(found: re.Match[str]) -> str:
+    """A path keeps its file's name. A digest stands for the rest, so that different values stay different."""
+    if found["public"]:
+        return found["public"]
+    if found["address"]:
+        return f"[address-{short_digest(found[0], 4)}]"
+    path = PureWindowsPath(found[0])  # which takes either slash
+    if path.suffix and path.parent.name.lower() not in ("home", "users"):
+        return f"[folder-{short_digest(path.parent.as_posix(), 4)}]/{path.name}"
+    return f"[folder-{short_digest(path.as_posix(), 4)}]"
+
+
+def public_copy(bundle: Bundle) -> Bundle:
+    """Make the copy that a site holds. The record is its last file, so a copy that was cut short is no result."""
+    scrub = Scrubber()
+    stored = json.loads(bundle.record.to_json()) | {"reason": bundle.record.public_reason}
+    record = Record.model_validate(scrub.data(stored))
+    files = {name: content if name.endswith(".png") else scrub.file(content) for name, content in bundle.files.items()}
+    # Notebooks were stored with local folders before format 2, and with a failure's text before format 3.
+    has_public_notebook = record.format_version >= (3 if record.status == "failed" else 2)
+    if has_public_notebook and bundle.folder and (bundle.folder / NOTEBOOK).is_file():
+        files[NOTEBOOK] = scrub.file(read_bytes(bundle.folder / NOTEBOOK, MAX_FILE_BYTES))
+    return Bundle(record, files | {RECORD: record.to_json()})
+
+
+def notebook_page(executed: bytes, record: Record, folder: str | None) -> bytes:
+    """Turn an executed notebook into a page that can be published. Its markdown takes pictures from `folder`."""
+    import nbformat
+
+    scrub = Scrubber()
+    notebook = nbformat.reads(json.dumps(scrub.data(json.loads(executed))), 4)
+    notebook.cells = [
+        cell for cell in notebook.cells if "papermill-error-cell-tag" not in cell.metadata.get("tags", ())
+    ]
+    for cell in notebook.cells:
+        for output in cell.get("outputs", ()):
+            if output.output_type == "error":  # what the cell printed as it failed is as private as the error's text
+                output.update(evalue="", traceback=[output.ename])
+                cell.outputs = [output]
+    body, _ = _exporter().from_notebook_node(notebook, {"metadata": {"path": folder or ""}})
+    return scrub.file(render("site/notebook", record=record, body=_self_contained(body)).encode())
+
+
+def _self_contained(body: str) -> Html:
+    """The files beside a notebook are not published, so a link to one, or a picture from one, becomes its text."""
+    from bs4 import BeautifulSoup
+
+    page = BeautifulSoup(body, "html.parser")
+    for link in page.select('a:not([href^="http:"], [href^="https:"], [href^="mailto:"])'):
+        link.unwrap()
+    for picture in page.select('img:not([src^="data:"])'):
+        picture.replace_with(f"[{picture.get('alt', 'a picture')}]")
+    return Html(page)
+
+
+@cache
+def _exporter() -> Any:
+    """nbconvert's basic template is the one that loads no script."""
+    from nbconvert import HTMLExporter
+
+    return HTMLExporter(
+        template_name="basic",
+        embed_images=True,
+        exclude_anchor_links=True,
+        exclude_input_prompt=True,
+        exclude_output_prompt=True,
+    )

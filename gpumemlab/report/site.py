@@ -1,0 +1,147 @@
+"""`gpumemlab report`: a static site from result folders. It holds a copy of each result, so it rebuilds from itself.
+
+The site's folder may hold the user's own files too. Two of ours have plain names, and are replaced only where they bear
+our mark. Every other has a run's id or a digest in its path, so it cannot be the user's by chance.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..model.errors import InputError
+from ..plots.answer import Answer
+from ..plots.text import counted
+from ..results.files import writable_folder, write_file
+from ..results.results import (
+    DROPPED,
+    RECORD,
+    Record,
+    dropped_runs,
+    is_our_page,
+    is_site,
+    read_all,
+    read_record,
+    result_folders,
+    site_copies,
+)
+from .pages import INDEX, STANDALONE, Pages
+from .public import NOTEBOOK, public_copy
+
+SHORTEST_ID = 4
+REBUILT_FILE = re.compile(
+    r"gpus/[0-9a-f]{10}/(index\.html|profile\.json)"
+    r"|curves/[0-9a-f]{10}/(index\.html|curve\.csv)"
+    r"|plots/gpumemlab-[0-9a-f]{16}\.png"
+)
+
+
+@dataclass(frozen=True, repr=False)
+class Site(Answer):
+    index: Path
+    standalone: Path  # the one file that can be mailed
+    runs: int
+    curves: list[str]
+    dropped: list[str]
+    damaged: list[str]
+
+    def verdict(self) -> list[str]:
+        lines = [f"Report of {counted(self.runs, 'run')}: {self.index}", f"One file to mail: {self.standalone}"]
+        if self.curves:
+            lines.append(f"The report has curves of {', '.join(self.curves)}.")
+        if self.dropped:
+            lines.append(f"Dropped, and kept out: {', '.join(self.dropped)}.")
+        return lines
+
+    def to_dict(self) -> dict[str, Any]:
+        details = ("standalone", "runs", "curves", "dropped", "damaged")
+        return {"report": self.index} | {name: getattr(self, name) for name in details}
+
+
+def build_site(
+    folders: Iterable[str | Path], out: str | Path | None = None, drop: Iterable[str] = (), single: bool = False
+) -> Site:
+    """Add the folders' results to the site in `out`, and keep the runs in `drop` out of it from now on."""
+    folders = list(folders)
+    first = Path(folders[0]).expanduser()
+    site = Path(out or (first if is_site(first) else first / "report")).expanduser().absolute()
+    for name in INDEX, STANDALONE:
+        if (site / name).exists() and not is_our_page(site / name):
+            raise InputError(f"{site} has a file {name} that gpumemlab did not write: choose another folder")
+    sources = [*folders, *site_copies(site)]
+    dropped = dropped_runs([*folders, site])
+    dropped |= {_run_id(name, sources, dropped) for name in drop}
+
+    records: list[Record] = []
+    damaged: list[str] = []
+    for bundle in read_all(sources, damaged, without=dropped):
+        if not records:  # only now, so that a folder without results gets no site
+            writable_folder(site)
+        copy = public_copy(bundle)
+        folder = site / "runs" / copy.record.id
+        if NOTEBOOK not in copy.files and copy.record.status == "failed":  # an earlier release published it
+            (folder / NOTEBOOK).unlink(missing_ok=True)
+        for name, content in copy.files.items():
+            _update(folder / name, content)
+        records.append(copy.record)
+    if not records and not dropped:
+        detail = f": {damaged[0]}" if damaged else ""
+        raise InputError(f"there is no readable result under {', '.join(map(str, folders))}{detail}")
+
+    for run_id in dropped:
+        _drop(site / "runs" / run_id)
+    pages = Pages(site, records, damaged)
+    for name, content in pages.files.items():
+        _update(site / name, content)
+    present = (
+        path.relative_to(site).as_posix() for part in ("gpus", "curves", "plots") for path in site.glob(f"{part}/**/*")
+    )
+    _remove([site / name for name in present if REBUILT_FILE.fullmatch(name) and name not in pages.files])
+    curves = [study.name for study in pages.curves]
+    return Site(site / INDEX, site / STANDALONE, len(records), curves, sorted(dropped), damaged)
+
+
+def _update(path: Path, content: bytes) -> None:
+    """Write a file unless it is already right, so that a rebuilt site is cheap to upload."""
+    if not path.is_file() or path.read_bytes() != content:
+        write_file(path, content)
+
+
+def _drop(copy: Path) -> None:
+    """Remove a run's copy, and leave the mark that keeps it out."""
+    _update(copy.with_suffix(DROPPED), b"Delete this file to let the run back in.\n")
+    if is_site(copy):
+        names = [INDEX, NOTEBOOK, RECORD]
+        with suppress(InputError):
+            names += read_record(copy).file_names
+        _remove([copy / name for name in names])
+
+
+def _remove(files: list[Path]) -> None:
+    for path in files:
+        path.unlink(missing_ok=True)
+        with suppress(OSError):  # the folder still holds something
+            path.parent.rmdir()
+
+
+def _run_id(name: str, sources: list[str | Path], dropped: set[str]) -> str:
+    """Find the run that is named by its id, the start of that, or its result's folder."""
+    ids = {}
+    for source in sources:
+        for folder in result_folders(source):
+            with suppress(InputError):
+                ids[folder.resolve()] = read_record(folder).id
+    path = Path(name).expanduser().resolve()
+    matches = {run_id for folder, run_id in ids.items() if folder == path or folder.name == name}
+    if len(name) >= SHORTEST_ID:
+        matches |= {run_id for run_id in [*ids.values(), *dropped] if run_id.startswith(name.lower())}
+    if len(matches) != 1:
+        raise InputError(
+            f"cannot drop {name!r}, which names {counted(len(matches), 'run')}: "
+            "give the id from a run's page, or the folder that holds its result.json"
+        )
+    return matches.pop()
