@@ -178,6 +178,16 @@ def test_any_n_as_people_type_it():
         made.at(-1)
 
 
+def test_any_growth_with_n():
+    assert gpumemlab.plan(lambda n: 2**n, "sim:h100").n == 36
+    assert gpumemlab.plan(lambda n: [2 * MiB] * n, "sim:h100", gpu_memory="2 GiB", reserve=0).n == 519
+
+
+def test_too_many_buffers_are_counted_before_they_are_read():
+    with pytest.raises(InputError, match="at most 1,000,000"):
+        gpumemlab.plan({"buffers": ["no buffer"] * 1_000_001}, "sim:h100")
+
+
 def test_a_function_that_ignores_n_is_refused():
     with pytest.raises(InputError, match="'fixed'.*never grows"):
         gpumemlab.plan(lambda n: {"fixed": 4}, "sim:h100")

@@ -15,6 +15,7 @@ from ...device.sharing import require_alone
 from ...device.workers import Session
 from ...model.errors import InputError, RunError
 from ...model.pytorch import with_pytorch
+from ...model.reading import paused_collector
 from ...model.sizes import exact_size, format_size, parse_count, round_up
 from ...plots import markup
 from ...plots.answer import Answer, Row, Table
@@ -64,6 +65,7 @@ class Plan(Answer):
         ]
 
     @cached_property
+    @paused_collector()
     def flat(self) -> dict[str, Any] | None:
         """One flat allocation's n, size and aligned offsets, where it would fit more."""
         pricing = Pricing(self.spec, self._memory, lambda n: [_side_by_side(self.pricing.requests(n))[0]])

@@ -8,13 +8,13 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ...device.allocators import AllocatorName
 from ...model.errors import InputError
 from ...model.reading import read_yaml
 from ...model.schema import Count, PositiveSize, Schema, Size
-from ...model.sizes import MiB, parse_size
+from ...model.sizes import MAX_BYTES, MiB, parse_size
 
 BASE_ALIGNMENT = 256  # what CUDA promises of every allocation
 MAX_BUFFERS = 1_000_000
@@ -79,13 +79,21 @@ class Fft(Schema):
 
 
 class PlanFile(Schema):
-    buffers: list[Buffer] = Field(default=[], max_length=MAX_BUFFERS)
+    buffers: list[Buffer] = []
     reserve: Size = 256 * MiB
     heap: PositiveSize | None = None
     stack: PositiveSize | None = None
     allocator: AllocatorName = "malloc"
     multiple_of: Count = Field(default=1, ge=1, le=MAX_COUNT)
     fft: list[Fft] = Field(default=[], max_length=20)
+
+    @field_validator("buffers", mode="before")
+    @classmethod
+    def _few_enough(cls, buffers: Any) -> Any:
+        """This runs before each buffer is read, which would take seconds."""
+        if isinstance(buffers, list) and len(buffers) > MAX_BUFFERS:
+            raise InputError(f"give at most {MAX_BUFFERS:,}, or use count")
+        return buffers
 
 
 class Demand:
@@ -127,9 +135,9 @@ def _read(source: Source) -> PlanFile:
 
 
 def _size(name: object, size: Any) -> int:
-    """The search may ask for more than `parse_size` allows, so whole numbers of any type pass by it."""
-    if isinstance(size, int | Real) and size >= 0 and size % 1 == 0:
-        return int(size)
+    """The search may try an n whose sizes are beyond what `parse_size` allows. Those need only not fit."""
+    if isinstance(size, (int, Real)) and size >= 0 and size % 1 == 0:
+        return min(int(size), MAX_BYTES)
     try:
         return parse_size(size)
     except InputError as error:

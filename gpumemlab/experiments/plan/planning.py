@@ -16,6 +16,7 @@ from ...device.profiles import profile
 from ...device.workers import Session
 from ...model.errors import InputError, Skipped
 from ...model.profile import Profile, fft_key
+from ...model.reading import paused_collector
 from ...model.sizes import format_size, parse_size
 from ...results.profiles import keep_profile
 from .answer import Plan
@@ -28,6 +29,7 @@ Workspace = Callable[[int, int], int]  # an FFT's, in bytes, for a length and a 
 read_demand = Demand  # OLD
 
 
+@paused_collector()
 def plan(source: Source | Demand, device: object = "auto", gpu_memory: int | str | None = None, **options: Any) -> Plan:
     """The largest n that fits.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 
 from ...model.errors import InputError
 from ...model.packing import Packed, pack
@@ -13,7 +13,7 @@ from ...model.sizes import MAX_BYTES, format_size
 from .memory import Memory
 from .plan_file import PlanFile, Request
 
-MAX_GROWTH = 16  # of n from one guess to the next, since a function may build a list that long
+MAX_GROWTH = 1024  # of n from one guess to the next, since a function may build a list that long
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Outcome:
 
 class Pricing:
     def __init__(self, spec: PlanFile, memory: Memory, requests: Callable[[int], list[Request]]) -> None:
-        self._spec, self._memory, self.requests = spec, memory, requests
+        self._spec, self._memory, self.requests = spec, memory, lru_cache(2)(requests)
         self._packed = cache(self._pack)
         profile = memory.profile
         self.limit_costs = {}  # what it costs to raise the heap's and the stack's limits
@@ -81,12 +81,13 @@ class Pricing:
 
     def largest_n(self) -> int:
         """The largest multiple of `multiple_of` that fits, or 0."""
-        guess = step = self._spec.multiple_of
-        first_cost, usable = sum(self._packed(step).costs), sum(self._regions)
-        # Packing is slow and costs are nearly linear, so lines through the first cost lead close to the answer.
-        for _ in range(10):
-            growth = sum(self._packed(guess).costs) - first_cost
-            on_the_line = step + (guess - step) * (usable - first_cost) // growth if growth > 0 else MAX_BYTES
+        step, usable = self._spec.multiple_of, sum(self._regions)
+        first_size = sum(request.size * request.copies for request in self.requests(step))
+        guess = step * min(MAX_GROWTH, 1 + usable // (1 + first_size))
+        # Packing is slow and costs are nearly linear, so lines from the first size lead close to the answer.
+        for _ in range(4):
+            growth = sum(self._packed(guess).costs) - first_size
+            on_the_line = step + (guess - step) * (usable - first_size) // growth if growth > 0 else MAX_BYTES
             guess = max(step, min(on_the_line, MAX_GROWTH * guess))
         n = largest(self.fits, guess, MAX_BYTES, step)
         if n + step > MAX_BYTES:
