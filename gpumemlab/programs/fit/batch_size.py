@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ...device.devices import resolve
-from ...device.overhead import overhead, require_one_budget
-from ...device.profiles import profile
 from ...model.errors import InputError
+from ...model.pytorch import Settings
 from ...model.replay import minimum_memory, runs_in
 from ...model.search import largest
-from ...model.sizes import format_size, parse_count, parse_size
+from ...model.sizes import MiB, format_size, parse_count, parse_size
 from ...plots.answer import Answer, Table
-from ..analyse.readers.snapshots import Snapshot, parse_snapshots, read_snapshots
+from ..analyse.diagnosis import Diagnosis
+from ..analyse.sources import Source, open_sources
 from .scaling import Scaling
 
 Snapshots = Mapping[Any, Any] | Iterable[tuple[Any, Any]]  # by batch size
@@ -63,82 +61,71 @@ def batch_size(
     multiple_of: int = 1,
 ) -> BatchSize:
     """Without `gpu_memory` or `capacity`, the job has all of `device`. Of a job's GPUs, the worst decides."""
-    require_one_budget(gpu_memory, capacity)
+    if gpu_memory is None and capacity is None:
+        device = device or "auto"
     (small_batch, smalls), (large_batch, larges) = _read(from_)
-    ratio = small_batch / large_batch
-    scalings = [Scaling(large, small, ratio) for small, large in zip(smalls, larges, strict=True)]
+    scalings = [Scaling(large, small, small_batch / large_batch) for small, large in zip(smalls, larges, strict=True)]
     scaling = max(scalings, key=lambda each: each.growing_bytes)
-    small, large = scaling.other, scaling.snapshot
-    _require_one_job(scaling, Scaling(small, large, 1 / ratio))
-    chosen = large.settings if settings is None else large.settings.changed_to(settings)
+    _require_one_job(scaling, Scaling(scaling.other, scaling.source, large_batch / small_batch))
 
-    gpu = resolve(device or "auto") if device or (gpu_memory is None and capacity is None) else None
-    rules = gpu and profile(gpu)
-    allocators = rules.allocators if rules else {}
-    taken = overhead(rules, pytorch=True)
+    job = Diagnosis(scaling.source, device=device, settings=settings, capacity=capacity, gpu_memory=gpu_memory)
+    chosen = job.pytorch_settings or Settings()
     if capacity is None:
-        pool_bytes, overhead_bytes = taken.available(gpu_memory), taken.total_bytes
-        where = f"on a GPU of {format_size(taken.gpu_bytes if gpu_memory is None else parse_size(gpu_memory))}"
+        pool_bytes, overhead_bytes = job.overhead.available(gpu_memory), job.overhead.total_bytes
+        where = f"on a GPU of {format_size(job.gpu_memory or job.overhead.gpu_bytes)}"
     else:
         pool_bytes, overhead_bytes = parse_size(capacity), 0
         where = f"in a pool of {format_size(pool_bytes)}, beside which the GPU must hold the overhead"
-    notes = [f"The allocator's settings are {chosen.name}.", *chosen.notes, taken.note]
-    if gpu and gpu.note:
-        notes.append(gpu.note)
+    if chosen.text:
+        where += f", with {chosen.text}"
+    notes = [*chosen.notes, job.overhead.note, *job.assumptions]
 
     margin = USUAL_MARGIN + MARGIN_OF_UNMATCHED * scaling.unmatched_bytes / scaling.growing_bytes
-    if small.starts_mid_run or large.starts_mid_run:
+    if scaling.earlier_bytes >= MiB:
         margin = ROUGH_MARGIN
         notes.append("A history starts mid-run. For a smaller margin, start recording before the model is made.")
     elif chosen.backend != "native" or chosen.roundup_power2_divisions:
         margin = ROUGH_MARGIN
 
     def runs(batch: float) -> bool:
-        return all(runs_in(pool_bytes, each.at(batch / large_batch), allocators, "torch", chosen) for each in scalings)
+        return all(runs_in(pool_bytes, each.at(batch / large_batch), job.rules_of, "torch") for each in scalings)
 
     def search() -> int:
         """Near the limit a smaller batch can fail where a larger one runs, so each stage goes down from the last."""
-        n = largest(
-            lambda n: large.trace.peak_with(scaling.at(n / large_batch).sizes) <= pool_bytes,
-            large_batch,
-            most,
-            multiple_of,
-            0.01,
-        )
+        n = largest(lambda n: scaling.peak_bytes(n / large_batch) <= pool_bytes, large_batch, most, multiple_of, 0.01)
         n = largest(lambda n: runs(n * (1 + margin)), n, most, multiple_of)
         return largest(runs, n, n, multiple_of)
 
-    traces = {small_batch: small.trace, large_batch: large.trace}
-    if doubt := _doubt(small) or _doubt(large):
+    traces = {small_batch: scaling.other.trace, large_batch: scaling.source.trace}
+    if doubt := _doubt(larges):
         n, headline = None, f"Cannot tell which batch size runs: {doubt}."
     elif n := search():
         headline = f"A batch of {n:,} is predicted to run, with a margin of {margin:.0%}, {where}."
+        if any(source.leaks for source in larges):
+            headline += " It lasts only for the steps recorded, as the job leaks: see `gpumemlab explain`."
         traces[n] = scaling.at(n / large_batch)
     else:
         headline = f"No batch fits {where}."
-    least = {batch: minimum_memory(traces[batch], allocators, "torch", chosen) for batch in sorted(traces)}
-    simulated = bool(gpu and gpu.simulated)
-    return BatchSize(n, margin, pool_bytes, overhead_bytes, chosen.text, simulated, least, headline, notes)
+    least = {batch: minimum_memory(traces[batch], job.rules_of, "torch") for batch in sorted(traces)}
+    return BatchSize(n, margin, pool_bytes, overhead_bytes, chosen.text, job.simulated, least, headline, notes)
 
 
-def _read(from_: Snapshots) -> list[tuple[int, list[Snapshot]]]:
-    """The two batch sizes in order, each with a snapshot for each GPU."""
+def _read(from_: Snapshots) -> list[tuple[int, list[Source]]]:
+    """The two batch sizes in order, each with a source for each GPU."""
     try:
         given = {parse_count(batch): source for batch, source in dict(from_).items()}
     except (TypeError, ValueError) as error:
         raise InputError(f"give batch sizes with snapshots, like {{4: 'a.pickle', 8: 'b.pickle'}}: {error}") from None
     if len(given) != 2 or min(given) < 1:
         raise InputError(f"give snapshots of two different batch sizes of at least 1, not of {list(given)}")
-    read = {}
-    for batch, source in sorted(given.items()):
-        is_path = isinstance(source, str | Path)
-        read[batch] = read_snapshots(Path(source).expanduser()) if is_path else parse_snapshots(source)
-        if any(snapshot.trace.failures for snapshot in read[batch]):
+    read = {batch: open_sources(given[batch]) for batch in sorted(given)}
+    for batch, sources in read.items():
+        if any(source.trace.died for source in sources):
             raise InputError(f"the job at batch {batch:,} ran out of memory: record a batch size that runs")
-        if not any(snapshot.has_history for snapshot in read[batch]):
+        if not any(source.snapshot and source.snapshot.has_history for source in sources):
             raise InputError(
-                f"the snapshot at batch {batch:,} has no history: "
-                "call torch.cuda.memory._record_memory_history() before the job starts"
+                f"batch {batch:,} needs a PyTorch snapshot with a history: record the job with `gpumemlab trace`, "
+                "or call torch.cuda.memory._record_memory_history() before it starts"
             )
     if len(set(map(len, read.values()))) > 1:
         raise InputError("the snapshots are not the same job: they cover different numbers of GPUs")
@@ -146,7 +133,7 @@ def _read(from_: Snapshots) -> list[tuple[int, list[Snapshot]]]:
 
 
 def _require_one_job(larger: Scaling, smaller: Scaling) -> None:
-    if larger.growing_bytes <= sum(larger.snapshot.trace.sizes) / 1000:
+    if larger.growing_bytes <= sum(larger.source.trace.sizes) / 1000:
         raise InputError("next to nothing grows between the snapshots: are they of one batch size?")
     less_paired, more_paired = sorted(each.paired_bytes / max(1, each.growing_bytes) for each in (larger, smaller))
     if less_paired < MOSTLY and more_paired < WHOLLY:
@@ -154,17 +141,20 @@ def _require_one_job(larger: Scaling, smaller: Scaling) -> None:
             f"the snapshots are not the same job at those batch sizes: only {less_paired:.0%} of what differs between "
             "them is in that ratio. Check the batch sizes, and record both with the same model and input shapes"
         )
-    less_fixed, more_fixed = sorted([larger.fixed_peak_bytes(), smaller.fixed_peak_bytes()])
+    less_fixed, more_fixed = sorted([larger.peak_bytes(0), smaller.peak_bytes(0)])
     # Blocks from before a history may be taken as fixed in error.
-    if more_fixed - less_fixed > more_fixed / 10 + max(larger.snapshot.earlier_bytes, larger.other.earlier_bytes):
+    if more_fixed - less_fixed > more_fixed / 10 + larger.earlier_bytes:
         raise InputError(
             f"the snapshots are not the same job: what does not grow with the batch takes {format_size(less_fixed)} "
             f"in one and {format_size(more_fixed)} in the other. Record both with the same model, optimizer and steps"
         )
 
 
-def _doubt(snapshot: Snapshot) -> str:
-    """Why the snapshot does not show what the job needs in the long run, if it does not."""
-    if len(snapshot.trace.steps) == 1:
-        return "only one optimizer step was recorded, and the second usually needs more. Record three"
+def _doubt(sources: list[Source]) -> str:
+    """Why the snapshots do not show what the job needs in the long run, if they do not."""
+    for source in sources:
+        if len(source.trace.steps) == 1:
+            return "only one optimizer step was recorded, and the second usually needs more. Record three"
+        if doubt := Diagnosis(source).doubt:
+            return doubt
     return ""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from ...device.devices import resolve
@@ -19,8 +19,10 @@ from ...model.sizes import MiB, format_size, parse_count, round_up
 from ...plots.answer import Answer, Table
 from ..errors.recognise import is_out_of_memory
 from ..live.release import forget_tracebacks
-from .batch_size import BatchSize, Snapshots, batch_size
 from .trials import MOST_RUNS, Trials, Try
+
+if TYPE_CHECKING:
+    from .batch_size import BatchSize, Snapshots
 
 Whole = int | float | str  # such as 1e6 or "4,096"
 GROWTH = 8  # of n, from one short try to the next
@@ -57,9 +59,18 @@ class Fit(Answer):
 def fit(
     job: Callable[[int], object] | None = None,
     *,
-    start: Whole = 1,
-    most: Whole = 2**31 - 1,
-    multiple_of: Whole = 1,
+    start: if TYPE_CHECKING:
+    from .batch_size import BatchSize, Snapshots
+
+Whole = 1,
+    most: if TYPE_CHECKING:
+    from .batch_size import BatchSize, Snapshots
+
+Whole = 2**31 - 1,
+    multiple_of: if TYPE_CHECKING:
+    from .batch_size import BatchSize, Snapshots
+
+Whole = 1,
     allow_fill: bool = False,
     quiet: bool = False,
     device: object = None,
@@ -77,6 +88,8 @@ def fit(
     if not 1 <= start <= most or not 1 <= step <= most:
         raise InputError(f"start ({start}) and multiple_of ({step}) must lie between 1 and most ({most})")
     if from_ is not None and job is None:
+        from .batch_size import batch_size
+
         return batch_size(from_, capacity, settings, device, gpu_memory, most, step)
     if from_ is not None or not callable(job):
         raise InputError("give fit either a job, which is a function of n, or from_, two batch sizes with snapshots")

@@ -10,7 +10,7 @@ from math import ceil, isclose
 
 from ...model.sizes import KiB, MiB
 from ...model.trace import Trace
-from ..analyse.readers.snapshots import Snapshot
+from ..analyse.sources import Source
 
 NEARBY = 2  # in blocks
 PADDING = 0.05  # of a workspace
@@ -26,17 +26,17 @@ class Scaling:
     their workspaces by shape, so the two do not pair off one to one: of several twins, the next in order counts.
     """
 
-    def __init__(self, snapshot: Snapshot, other: Snapshot, ratio: float) -> None:
-        self.snapshot, self.other = snapshot, other
-        self._trace = trace = snapshot.trace
+    def __init__(self, source: Source, other: Source, ratio: float) -> None:
+        self.source, self.other = source, other
+        self._trace = trace = source.trace
         self._workspaces, self._reductions = _scratch_blocks(trace)
         self.paired_bytes = 0  # of the growing blocks whose twins are where they were expected
         self.growing_bytes = 0
         self.unmatched_bytes = 0  # these are taken as proportional
 
         # Of the blocks from before the history only the sizes are known. In doubt they are weights.
-        other_sizes = set(other.trace.sizes)
-        earlier = trace.sizes[: snapshot.earlier]
+        other_sizes, earlier = set(other.trace.sizes), _earlier_sizes(source)
+        self.earlier_bytes = max(sum(earlier), sum(_earlier_sizes(other)))
         self._powers = [int(size not in other_sizes and size * ratio in other_sizes) for size in earlier]
         self._pair(other, ratio)
 
@@ -47,23 +47,23 @@ class Scaling:
             sizes[block] = min(sizes[block], max(self._trace.sizes[block], LARGEST_REDUCTION))
         return replace(self._trace, sizes=array("q", sizes), placed={})
 
-    def fixed_peak_bytes(self) -> int:
-        """The peak of what does not grow: mainly weights, gradients and the optimizer's state."""
-        sizes = self.at(0).sizes
+    def peak_bytes(self, factor: float) -> int:
+        """The most that is requested at once, without workspaces. At 0 it is mainly weights and optimizer state."""
+        sizes = self.at(factor).sizes
         for block in self._workspaces:
             sizes[block] = 0
         return self._trace.peak_with(sizes)
 
-    def _pair(self, other: Snapshot, ratio: float) -> None:
+    def _pair(self, other: Source, ratio: float) -> None:
         trace, other_sizes = self._trace, other.trace.sizes
         # A notebook cell is renamed when it is edited, so a line that only one snapshot has counts as unknown.
         lines = {line: line for line in set(trace.where) & set(other.trace.where)}
         twins: dict[tuple[str | None, float], list[int]] = defaultdict(list)
-        for block in range(other.earlier, len(other_sizes)):
+        expected = len(_earlier_sizes(other))
+        earlier_sizes = set(other_sizes[:expected])
+        for block in range(expected, len(other_sizes)):
             twins[lines.get(other.trace.where[block]), other_sizes[block]].append(block)
-        earlier_sizes = set(other_sizes[: other.earlier])
 
-        expected = other.earlier
         for block in range(len(self._powers), len(trace.sizes)):
             line, size = lines.get(trace.where[block]), trace.sizes[block]
             candidates = []
@@ -94,6 +94,11 @@ class Scaling:
                 else:
                     expected = twin + 1
             self._powers.append(power)
+
+
+def _earlier_sizes(source: Source) -> array[int]:
+    """The sizes of the blocks that were allocated before the history starts."""
+    return source.trace.sizes[: source.snapshot.earlier if source.snapshot else 0]
 
 
 def _scratch_blocks(trace: Trace) -> tuple[set[int], set[int]]:
