@@ -26,7 +26,6 @@ from .pricing import Pricing
 
 FIRST_FFT_N = 16
 Workspace = Callable[[int, int], int]  # an FFT's, in bytes, for a length and a batch
-read_demand = Demand  # OLD
 
 
 @paused_collector()

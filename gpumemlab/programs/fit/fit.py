@@ -59,18 +59,9 @@ class Fit(Answer):
 def fit(
     job: Callable[[int], object] | None = None,
     *,
-    start: if TYPE_CHECKING:
-    from .batch_size import BatchSize, Snapshots
-
-Whole = 1,
-    most: if TYPE_CHECKING:
-    from .batch_size import BatchSize, Snapshots
-
-Whole = 2**31 - 1,
-    multiple_of: if TYPE_CHECKING:
-    from .batch_size import BatchSize, Snapshots
-
-Whole = 1,
+    start: Whole = 1,
+    most: Whole = 2**31 - 1,
+    multiple_of: Whole = 1,
     allow_fill: bool = False,
     quiet: bool = False,
     device: object = None,
