@@ -62,7 +62,7 @@ class Memory:
             self.notes.append(f"This process limits the pool to {format_size(limit)}.")
 
 
-def _limit_before_use(gpu: DeviceInfo, library: str, total_bytes: int) -> int:
+def _limit_before_use(gpu: DeviceInfo, library: str, total_bytes: int) -> int | None:
     """The limit that a pool will have once this process uses it on the GPU, or 0."""
     if library == "torch":
         others = dict(setting.split(":", 1) for setting in torch_settings().others)

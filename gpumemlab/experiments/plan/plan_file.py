@@ -136,7 +136,8 @@ def _read(source: Source) -> PlanFile:
 
 def _size(name: object, size: Any) -> int:
     """The search may try an n whose sizes are beyond what `parse_size` allows. Those need only not fit."""
-    if isinstance(size, (int, Real)) and size >= 0 and size % 1 == 0:
+    is_number = isinstance(size, (int, Real))
+    if is_number and size >= 0 and size % 1 == 0:
         return min(int(size), MAX_BYTES)
     try:
         return parse_size(size)

@@ -46,7 +46,7 @@ class BatchSize(Answer):
         return self.notes
 
     def to_dict(self) -> dict[str, Any]:
-        found = vars(self) | {"origin": "predicted"}
+        found: dict[str, Any] = vars(self) | {"origin": "predicted"}
         found["batches"] = [{"batch": batch, "least_bytes": size} for batch, size in found.pop("least_bytes").items()]
         return found
 

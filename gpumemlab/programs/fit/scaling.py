@@ -66,14 +66,14 @@ class Scaling:
 
         for block in range(len(self._powers), len(trace.sizes)):
             line, size = lines.get(trace.where[block]), trace.sizes[block]
-            candidates = []
+            candidates: list[tuple[int, int, int | None]] = []
             for power in 0, 1, 2:
                 blocks = twins[line, round(size * ratio**power, 3)]
                 place = bisect_left(blocks, expected)
-                for twin in blocks[max(0, place - 1) : place + 1]:
-                    if power < 2 or twin == expected:  # a square that is wrong would outgrow all else
+                for near in blocks[max(0, place - 1) : place + 1]:
+                    if power < 2 or near == expected:  # a square that is wrong would outgrow all else
                         # A twin further on is likelier than one that was already passed.
-                        candidates.append((max(twin - expected, 4 * (expected - twin)), power, twin))
+                        candidates.append((max(near - expected, 4 * (expected - near)), power, near))
             _, power, twin = min(candidates, default=(0, 1, None))
 
             if twin is not None and abs(twin - expected) <= NEARBY:
@@ -84,7 +84,7 @@ class Scaling:
                 power = 1
             elif block in self._workspaces:  # these come in all sizes, so a far twin is chance
                 around = other_sizes[max(0, expected - NEARBY) : expected + NEARBY + 1]
-                power = int(any(isclose(near, size * ratio, rel_tol=PADDING) for near in around))
+                power = int(any(isclose(each, size * ratio, rel_tol=PADDING) for each in around))
             elif size in earlier_sizes:  # its twin was made before the other history
                 power = 0
             else:
