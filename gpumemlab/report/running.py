@@ -20,6 +20,7 @@ from ..plots.answer import Answer, Row, Table
 from ..results.files import new_name, writable_folder, write_file
 from ..results.profiles import keep_profile
 from ..results.results import Bundle, Record, flatten, read_all
+from .public import NOTEBOOK, notebook_page
 from .site import Site, build_site
 from .studies import finding_name, finding_text
 
@@ -78,16 +79,14 @@ def run(names: Iterable[str], device: object, pairs: list[tuple[str, Any]], out:
 
     interrupted = run_jobs(jobs, Machine(), store)
     records = [finished.get(job.notebook.name) or _save(job, job.without_result("interrupted"), folder) for job in jobs]
-    site = build_site([folder], folder / "report", single=True)
+    site = build_site([folder], folder / "report")
     return Run(jobs[0].device, records, folder, site, _write_profile(records, folder), interrupted)
 
 
 def _save(job: Job, bundle: Bundle, folder: Path) -> Record:
     files = dict(bundle.files)
     if EXECUTED in files:
-        from ..batch.publishing import LocalPlaces, notebook_html
-
-        files["notebook.html"] = notebook_html(files[EXECUTED], job.notebook, bundle.record, LocalPlaces(folder, job))
+        files[NOTEBOOK] = notebook_page(files[EXECUTED], bundle.record, job.notebook.folder)
     Bundle(bundle.record, files).save(folder)
     return bundle.record
 

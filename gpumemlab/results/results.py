@@ -176,9 +176,9 @@ def _migrated(record: Record) -> Record:
         changes["summary"] = [line.replace(*REWORDED_AFTER_FORMAT_1) for line in record.summary]
         changes["reason"] = PROCESS_IDS.sub("", record.reason)
         changes["skipped"] = {step: PROCESS_IDS.sub("", reason) for step, reason in record.skipped.items()}
-    exception = re.match(r"(\w+): ", record.reason)
-    if record.format_version <= 2 and record.status == "failed" and exception:
-        changes["error"] = exception[1]
+    if record.format_version <= 2 and record.status == "failed":  # its text may name a folder, a worker or a secret
+        exception = re.match(r"\w+(?=: )", record.reason)
+        changes["error"] = exception[0] if exception else "an error"
     return record.model_copy(update=changes)
 
 

@@ -1,1 +1,0 @@
-from ..report.running import run as run

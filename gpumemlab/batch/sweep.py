@@ -1,1 +1,0 @@
-from ..report.running import sweep as sweep
