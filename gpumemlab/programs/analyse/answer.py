@@ -166,10 +166,8 @@ class Analysis(Diagnosis, Answer):
             return self.save_page(path)
         if ending not in PICTURES:
             raise InputError(f"cannot write a plot to {path}: end its name in {', '.join(PICTURES)} or .html")
-        picture, content = self.plot(), io.BytesIO()
-        for text in picture.findobj(lambda artist: hasattr(artist, "set_parse_math")):
-            text.set_parse_math(False)  # a $ in a file's name is just a $
-        picture.savefig(content, format=ending[1:])
+        content = io.BytesIO()
+        self.plot().savefig(content, format=ending[1:])
         write_file(Path(path), content.getvalue())
 
     def save_timeline(self, path: str | Path) -> None:
@@ -230,6 +228,3 @@ def _trouble(job: Analysis) -> tuple[int, ...]:
         job.least_bytes,
         job.requested_peak_bytes,
     )
-
-
-Cost = Analysis  # OLD NAME

@@ -117,7 +117,7 @@ def _by_largest_size(forward: DataFrame) -> DataFrame:
 
 
 def _layers(blocks: list[Any], depth: int, most_bytes: float) -> Iterator[list[Any]]:
-    """Split the blocks of a module's calls into layers: the calls that repeat, or else its smallest composite modules."""
+    """Split a module's blocks into layers: the calls that repeat, or else its smallest composite modules."""
 
     def is_small(part: list[Any]) -> bool:
         return sum(block.saved for block in part) <= most_bytes

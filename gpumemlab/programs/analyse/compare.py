@@ -35,7 +35,7 @@ class Difference(Answer):
         a, b = self.a.usage.peak_bytes, self.b.usage.peak_bytes
         change = f"{format_size(abs(b - a))} {'more' if b > a else 'less'} than" if a != b else "as much as"
         return [
-            f"At its peak, {self.b.name} has {change} {self.a.name} allocated: {format_size(b)} against {format_size(a)}."
+            f"{self.b.name} allocates {change} {self.a.name} at its peak: {format_size(b)} against {format_size(a)}."
         ]
 
     def tables(self) -> list[Table]:
@@ -70,7 +70,7 @@ def compare(a: Any, b: Any) -> Answer:
         raise InputError("only one of the two is a snapshot or trace: compare two recordings, or two runs or profiles")
     if is_recording(a):
         return Difference(*(max(open_sources(given), key=lambda source: source.usage.peak_bytes) for given in (a, b)))
-    from ...report.compare import comparison
+    from ...report import comparison
 
     return comparison.compare(a, b)
 

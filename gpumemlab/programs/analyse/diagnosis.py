@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
+from ...device.allocators import ALLOCATORS
 from ...model.sizes import format_size
 from ...model.trace import FailedAllocation
 from ...plots.answer import Row
@@ -11,7 +12,7 @@ from ..cause import Figures, Verdict, find_cause, is_impossible
 from .leaks import Leak
 from .prediction import Prediction
 from .ranking import Ranking
-from .usage import totals
+from .usage import Array, before, totals
 
 REPLAY_TOLERANCE = 0.1  # of the recorded peak
 SEEN_SHARE = 0.8  # of what was reserved before a history: one that allocates less may have missed the peak
@@ -30,6 +31,11 @@ class Diagnosis(Prediction):
     def doubt(self) -> str:
         """Why the recording cannot tell what the job needs, if it cannot."""
         snapshot = self.source.snapshot
+        for name in self.allocators:
+            if name not in ALLOCATORS or not ALLOCATORS[name].has_model:
+                return f"there is no model of the allocator {name}: name another, or measure it with gpumemlab.gpu()"
+        if self.measured.partial:
+            return "only a part of the run was recorded"
         if not snapshot or self.source.idle:
             return ""
         if not snapshot.has_history:
@@ -42,6 +48,10 @@ class Diagnosis(Prediction):
         if recorded and abs(replayed - recorded) > REPLAY_TOLERANCE * recorded:
             return f"the replay reserves {format_size(replayed)}, far from the recorded {format_size(recorded)}"
         return ""
+
+    @property
+    def died(self) -> bool:
+        return self.source.trace.died or bool(self.measured.failure)
 
     @property
     def misfit(self) -> FailedAllocation | None:
@@ -69,13 +79,14 @@ class Diagnosis(Prediction):
         within it. It is not enough to say that a GPU runs the job.
         """
         failures = self.source.trace.failures
-        if any(is_impossible(failure.size) for failure in failures) or (failures and not self.has_budget):
+        has_failed = failures or self.measured.failure
+        if any(is_impossible(failure.size) for failure in failures) or (has_failed and not self.has_budget):
             return False
         if self.doubt:
             return None
         if self.is_too_large or (self.leaks and self.has_budget):
             return False
-        return None if self.source.trace.died and not self.has_capacity else True
+        return None if self.died and not self.has_capacity else True
 
     @property
     def passed(self) -> bool:
@@ -87,16 +98,15 @@ class Diagnosis(Prediction):
         """How many steps after the recorded ones the leaks take to fill the memory that the trace may have."""
         return max((self.room_bytes or 0) - self.least_bytes, 0) // sum(leak.bytes_per_step for leak in self.leaks)
 
-    def _figures(self, event: int, size: int, used: int, free: int | None) -> Figures:
-        allocated = self.allocated_before(event)
-        segment = self.rules.segment(self.rules.rounded(size))
-        return Figures(size, segment, free=free, allocated=allocated, reserved=max(used, allocated))
+    def _figures(self, request: FailedAllocation, used: Array, free: int | None) -> Figures:
+        """`used` is what was reserved after each event."""
+        segment = self.rules.segment(self.rules.rounded(request.size))
+        allocated, reserved = before(self.requested, request), before(used, request)
+        return Figures(request.size, segment, free=free, allocated=allocated, reserved=max(reserved, allocated))
 
     def _recorded_figures(self, failure: FailedAllocation) -> Figures:
         used = (self.source.snapshot.recorded if self.source.snapshot else self.played).used
-        return self._figures(
-            failure.event, failure.size, used[failure.event - 1] if failure.event else 0, failure.free_bytes
-        )
+        return self._figures(failure, used, failure.free_bytes)
 
     @property
     def refused(self) -> list[Row]:
@@ -127,18 +137,24 @@ class Diagnosis(Prediction):
         if self.requested_peak_bytes > room:  # an earlier failure may be of fragmentation, but mending that is no cure
             event = int((self.requested > room).argmax())
             misfit = self.trace.request(self.trace.blocks[event], event)
-        used = min(int(self.used[misfit.event - 1]), room) if misfit.event else 0
-        return misfit, self._figures(misfit.event, misfit.size, used, room - used)
+        used = self.used.clip(max=room)
+        return misfit, self._figures(misfit, used, room - before(used, misfit))
 
     @cached_property
     def finding(self) -> Verdict:
         """A leak is the cause of a failure only if it would have covered the shortfall."""
         if not self.failure:
-            causes = {"shortage": self.is_too_large, "leak": self.leaks, "unknown": self.doubt, "none": True}
+            causes = {
+                "outside-pool": self.measured.failure,
+                "shortage": self.is_too_large,
+                "leak": self.leaks,
+                "unknown": self.doubt,
+                "none": True,
+            }
             return Verdict(next(cause for cause, holds in causes.items() if holds), "")
         request, figures = self.failure
         found = find_cause(figures)
-        shortfall = request.size - (figures.free or 0)
+        shortfall = self.least_bytes - (self.room_bytes or 0) if self.misfit else request.size - (figures.free or 0)
         leaked = sum(leak.held_bytes for leak in self.leaks)
         if found.cause != "bad-size" and leaked and leaked >= shortfall:
             return Verdict("leak", found.evidence)
@@ -150,21 +166,14 @@ class Diagnosis(Prediction):
 
     @cached_property
     def ranking(self) -> Ranking | None:
-        return Ranking(self) if self.allocator.startswith("torch") and not self.doubt else None
+        return Ranking(self) if self.allocator == "torch" and not self.doubt else None
 
     @cached_property
     def never_freed(self) -> list[Row]:
-        """By line or, in a trace that names none, by size. In a library's pool, what is left at the end is just in use."""
+        """By line or else by size. In a library's pool, what is left at the end is just in use."""
         usage = self.source.usage
         in_pool = any(name.startswith(("torch", "cupy")) for name in set(self.source.trace.allocators))
         if self.source.snapshot or self.trace.steps or in_pool:
             return []
         left = usage.blocks[usage.blocks.died == usage.events]
         return totals(left, "line" if usage.has_lines else "bytes", held_bytes="bytes")
-
-
-CURES = None  # OLD NAME
-
-
-def diagnose(*given, **options):  # OLD NAME
-    return __import__("gpumemlab.programs.analyse.answer", fromlist=["_"]).analyse(*given, **options)

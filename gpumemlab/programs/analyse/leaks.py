@@ -17,7 +17,7 @@ LOOP_TURNS = 5  # a loop that is told from its allocations may be a warm-up, so 
 LAYERS = 3  # an operation that runs this many times as often as another is in a layer, and the other is not
 UNUSUAL = 4  # times the median
 
-# Less than both of these in a step is bookkeeping, such as a list of losses, until it adds up to a hundred steps' worth.
+# Less than both of these in a step is bookkeeping, such as a list of losses, until many steps add up.
 SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE, MANY_STEPS = 64 * KiB, 0.001, 100
 
 
@@ -30,8 +30,8 @@ class Leak:
 
 
 def training_steps(blocks: DataFrame, died: bool) -> Array:
-    """The events at which steps ended, going by the optimizer's frames or, if it allocates nothing, by backward passes."""
-    starts = numpy.append(blocks.born[blocks.phase == FORWARD], blocks.born.max() + 1)
+    """The ends of steps, going by the optimizer's frames or, if it allocates nothing, by the backward passes."""
+    starts = numpy.append(blocks.born[~blocks.phase.isin([BACKWARD, OPTIMIZER])], blocks.born.max() + 1)
 
     def next_starts(phase: str) -> Array:
         return numpy.unique(starts[starts.searchsorted(blocks.born[blocks.phase == phase])])
@@ -41,7 +41,7 @@ def training_steps(blocks: DataFrame, died: bool) -> Array:
 
 
 def loop_steps(blocks: DataFrame, code: str) -> Array:
-    """The turns of the outermost loop that runs evenly through most of the trace. Column `code` tells the callers apart."""
+    """The turns of the outermost even loop through most of the trace. The column `code` tells callers apart."""
     blocks = blocks[blocks.phase != BUILDING]
     turns = blocks[(blocks[code] != blocks[code].shift()) | (blocks.born.diff() > 1)]
     gaps = turns.index.to_series().groupby(turns[code]).diff().groupby(turns[code])
@@ -58,7 +58,7 @@ def loop_steps(blocks: DataFrame, code: str) -> Array:
 
 
 def find_leaks(usage: Usage, steps: Array) -> list[Leak]:
-    """The largest first. Blocks are judged at the end of the last step, because a job frees everything when it stops."""
+    """The largest first. Blocks are judged at the end of the last step, as a job frees all when it stops."""
     if len(steps) < LEAK_STEPS:
         return []
     code = "line" if usage.has_lines else "bytes"

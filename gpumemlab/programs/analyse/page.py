@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from ...plots.answer import Row
 from ...plots.text import heading
-
 from .kinds import KINDS
 from .sources import Source
 from .usage import Array

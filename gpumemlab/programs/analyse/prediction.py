@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy
 
 from ...device.allocators import allocator_name
+from ...device.devices import resolve
 from ...device.overhead import overhead, require_one_budget
 from ...device.profiles import profile
-from ...device.devices import resolve
 from ...model.errors import InputError
 from ...model.layout import Layout, layout_of
 from ...model.pytorch import Settings, with_pytorch
@@ -134,9 +134,6 @@ class Prediction:
     @property
     def requested(self) -> Array:
         return self.source.usage.requested
-
-    def allocated_before(self, event: int) -> int:
-        return int(self.requested[event - 1]) if event else 0
 
     @property
     def requested_peak_bytes(self) -> int:

@@ -13,6 +13,7 @@ from ...model.replay import minimum_memory
 from ...plots.answer import Row
 from .changes import changed_traces
 from .prediction import Prediction
+from .usage import before
 
 CANDIDATES = (
     "",
@@ -54,7 +55,7 @@ class Ranking:
         ]
         self.current_bytes = settings[0]["least_bytes"]
         self.allocated_bytes = max(
-            [job.requested_peak_bytes, *(job.allocated_before(each.event) + each.size for each in trace.failures)]
+            [job.requested_peak_bytes, *(before(job.requested, each) + each.size for each in trace.failures)]
         )
         self.settings, self.changes = best_first(settings), best_first(changes)
         snapshot = job.source.snapshot

@@ -1,4 +1,4 @@
-"""One form for all that `cost` and `explain` take: files, a folder, a snapshot, a recording, a trace, a table or a list."""
+"""One form for all that `cost` and `explain` take: files, a folder, a snapshot, a recording or a table."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pandas import DataFrame
 from ...model.errors import InputError
 from ...model.trace import Trace
 from ...results.files import table_csv
-from .kinds import EARLIER, KINDS, backward_passes, classify, origins
+from .kinds import EARLIER, KINDS, classify, origins
 from .leaks import Leak, find_leaks, loop_steps, training_steps
 from .readers.frames import NO_FRAME, is_backward
 from .readers.pickles import is_pickle, load_pickle
@@ -51,6 +51,10 @@ class Source:
         return any(stack.phase == FORWARD for stack in self.stacks)
 
     @property
+    def trains(self) -> bool:
+        return (self.usage.blocks.phase == BACKWARD).any()
+
+    @property
     def wrapped(self) -> bool:
         """Whether the history lost its start: only a block that was recorded has a stack."""
         return bool(self.snapshot and set(self.trace.where[: self.snapshot.earlier]) - {"", BEFORE})
@@ -62,7 +66,7 @@ class Source:
 
     @cached_property
     def usage(self) -> Usage:
-        """Its blocks also have a `phase`, and the event at which the program `dropped` them, before any wait for a stream."""
+        """Its blocks also have a `phase`, and the event at which the program `dropped` them."""
         usage, trace = Usage(self.trace), self.trace
         blocks = usage.blocks
         blocks["dropped"] = blocks.died
@@ -81,13 +85,9 @@ class Source:
     def steps(self) -> Array:
         """The events at which the optimizer's steps ended or, with no optimizer, the turns of the main loop began."""
         blocks = self.usage.blocks[self.usage.blocks.recorded]
-        trains = (blocks.phase == BACKWARD).any()
-        if trains and self.has_model and self.trace.steps:  # several optimizers after one backward pass make one step
-            ends = numpy.unique(self.trace.steps)
-            return ends[numpy.diff(backward_passes(blocks)["first"].searchsorted(ends), append=-1) != 0]
         if self.trace.steps:
             return numpy.unique(self.trace.steps)
-        if trains and self.has_model:
+        if self.has_model and self.trains:
             return training_steps(blocks, self.trace.died)
         # Capturing CUDA graphs is a loop too, and it rightly keeps each graph's inputs and outputs.
         after_graphs = blocks[blocks.pool[::-1].cummax()[::-1] == 0]
@@ -145,7 +145,8 @@ def is_recording(given: Any) -> bool:
     """Whether `given` is a snapshot or trace, on disk or in memory."""
     if isinstance(given, str | os.PathLike):
         return os.path.isfile(given) and is_trace(Path(given))
-    return isinstance(given, Trace | Mapping) or hasattr(given, "sources")
+    is_snapshot = isinstance(given, Mapping) and "segments" in given
+    return is_snapshot or isinstance(given, Trace | Source) or hasattr(given, "sources")
 
 
 def from_snapshot(content: Any, name: str = "the snapshot") -> list[Source]:
@@ -185,9 +186,7 @@ def _from_list(items: list[Any]) -> list[Source]:
     first = items[0]
     if isinstance(first, Mapping) and "blocks" in first:  # as from torch.cuda.memory_snapshot()
         return from_snapshot(items)
-    is_a_size = isinstance(first, str) and first[:1].isdigit() and not os.path.exists(first)
-    is_a_row = isinstance(first, Mapping) and "segments" not in first
-    if isinstance(first, str | os.PathLike | Source | Trace | Mapping) and not is_a_size and not is_a_row:
+    if isinstance(first, os.PathLike) or is_recording(first):
         return [source for item in items for source in open_sources(item)]
     text = table_csv([_as_row(number, item) for number, item in enumerate(items)]).decode()
     return _from_csv(parse_traces(text, "the table"), "the table")
@@ -203,6 +202,3 @@ def _as_row(number: int, item: Any) -> dict[str, Any]:
         row = {"size": item}
     only_a_size = "size" in row and not row.keys() & {"op", "action", "id"}
     return {"op": "alloc", "id": number} | row if only_a_size else row
-
-
-Watched = fullest = None  # OLD NAME

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 from pandas import DataFrame
 
-from ...model.trace import Trace
+from ...model.trace import FailedAllocation, Trace
 from ...plots.answer import Row
 
 Array = Any  # one of NumPy's
@@ -41,6 +41,11 @@ class Usage:
         """What each line has allocated at the peak, largest first."""
         at_peak = allocated_after(self.blocks, self.peak_event)
         return totals(at_peak, "line", held_bytes="bytes") if self.has_lines else []
+
+
+def before(curve: Array, failure: FailedAllocation) -> int:
+    """The value of a curve just before an allocation failed."""
+    return int(curve[failure.event - 1]) if failure.event else 0
 
 
 def allocated_after(blocks: DataFrame, event: int) -> DataFrame:

@@ -12,7 +12,6 @@ from .diagnosis import Diagnosis
 from .kinds import ACTIVATIONS, TEMPORARIES
 from .leaks import LEAK_STEPS
 from .ranking import Ranking, best_first
-from .stacks import BACKWARD
 
 MOST_NAMED, MOST_ROWS = 3, 8
 NOTABLE_SHARE = 0.02
@@ -27,8 +26,8 @@ CHANGES = {
 }
 LEAK_FIX = "Free those blocks, or drop the references that keep them (in PyTorch, keep .item() or .detach().cpu())."
 LOSS_FIX = (
-    "Compute the logits and their loss in chunks, or use a fused linear cross-entropy (Liger Kernel, Cut Cross-Entropy), "
-    "which never stores all the logits."
+    "Compute the logits and their loss in chunks, or use a fused linear cross-entropy (Liger Kernel, Cut "
+    "Cross-Entropy), which never stores all the logits."
 )
 RECORD_FIX = (
     "Record a few whole steps: call torch.cuda.memory._record_memory_history() before the job starts, "
@@ -43,16 +42,16 @@ def outcome(job: Diagnosis) -> str:
         question = f"whether it fits in {room}" if job.has_budget else "how much memory it needs"
         return f"cannot tell {question}: {job.doubt}"
     if job.is_too_large:
-        return f"does not fit in {room}, because of {job.cause}"
+        return f"does not fit in {room} ({job.cause})"
     if job.leaks and job.has_budget:
         return f"leaks, and will not fit in {room} after about {counted(job.steps_left, 'more step')}"
-    if job.source.trace.died and job.fits is not False:
+    if job.died and job.fits is not False:
         return f"cannot tell whether the whole job fits in {room}: the part up to its failed allocation does"
     if job.has_budget and job.fits:
         return f"fits in {room}, with {size(max((job.room_bytes or 0) - job.least_bytes, 0))} to spare"
-    if job.failure:
-        event = "out of memory" if job.source.trace.died else "survived a failed allocation"
-        return f"{event}, because of {job.cause}"
+    if job.failure or job.died:
+        event = "out of memory" if job.died else "survived a failed allocation"
+        return f"{event} ({job.cause})"
     if job.leaks:
         return f"no out-of-memory error, but a leak at {job.leaks[0].where}"
     if len(job.source.steps) < LEAK_STEPS:
@@ -66,9 +65,8 @@ def verdict(job: Diagnosis, name: str) -> list[str]:
     peak = f"{size(job.requested_peak_bytes)} allocated, {size(job.peak_bytes)} reserved"
     if not job.as_recorded:
         peak += " in the replay"
-    if job.doubt:
-        sentences = [f"{name}: {outcome(job)}.", f"What was recorded reaches {peak}."]
-    else:
+    sentences = [f"{name}: {outcome(job)}."]
+    if not job.doubt:
         sentences = [f"{name}: {outcome(job)}{part}. Peak: {peak}.", _minimum(job)]
     if job.source.trace.account:
         sentences[0] = f"{job.measured.headline} {sentences[0]}"
@@ -83,7 +81,7 @@ def verdict(job: Diagnosis, name: str) -> list[str]:
 
 def _minimum(job: Diagnosis) -> str:
     setting = f" ({job.pytorch_settings.text})" if job.pytorch_settings and job.pytorch_settings.text else ""
-    purpose = " to get past the failure, and perhaps more after it" if job.trace.died else ""
+    purpose = " to get past the failure, and perhaps more after it" if job.died else ""
     return (
         f"Minimum{purpose}: {size(job.least_bytes)} with {' and '.join(job.allocators)}{setting}, "
         f"so a GPU of {size(job.least_bytes + job.overhead.total_bytes)}."
@@ -131,8 +129,11 @@ def _kind_tables(job: Diagnosis, kinds: dict[str, int]) -> list[Table]:
         for kind, held in sorted(kinds.items(), key=lambda item: -item[1])
         if held
     ]
-    trains = job.source.trace.died or (job.source.usage.blocks.phase == BACKWARD).any()
-    note = "" if trains else "No backward pass was recorded: this is inference, with no gradients or optimizer state."
+    note = (
+        ""
+        if job.source.trains or job.died or job.doubt
+        else "No backward pass was recorded: this is inference, with no gradients or optimizer state."
+    )
     groups = job.source.at_peak.groupby(["kind", "origin"]).bytes.agg(["sum", "size", "max"])
     largest = [
         {"kind": heading(kind), "size_bytes": held, "blocks": count, "largest_bytes": block, "from": origin}
@@ -165,18 +166,13 @@ def _is_too_short(job: Diagnosis) -> bool:
 
 def advice(job: Diagnosis) -> list[str]:
     sentences = job.measured.advice
-    ranked = job.ranking and any(map(job.ranking.helps, job.ranking.changes + job.ranking.settings))
     if job.cause == "leak":
         sentences.append(LEAK_FIX)
-    elif job.failure and not (ranked and job.cause in ("shortage", "fragmentation")):
+    elif job.failure and not (job.cause == "fragmentation" and job.ranking and job.ranking.paste):
         sentences.append(
             advice_for("torch" if job.is_pytorch and job.cause == "shortage" else "", "").get(job.cause, "")
         )
-    if (
-        job.doubt
-        and job.source.snapshot
-        and (job.source.snapshot.starts_mid_run or not job.source.snapshot.has_history)
-    ):
+    if "history" in job.doubt:
         sentences.append(RECORD_FIX)
     if job.source.kinds:
         blocks = job.source.at_peak
@@ -198,7 +194,7 @@ def notes(job: Diagnosis) -> list[str]:
         found.append(f"In all, {len(job.source.trace.failures):,} allocations failed.")
     if _is_too_short(job):
         found.append(
-            "The job died in its first step: the recording is too short to tell which change lets it finish one."
+            "The recording has no whole step, so it is too short to tell which change lets the job finish one."
         )
     if job.source.kinds and job.source.snapshot and job.source.snapshot.starts_mid_run:
         found.append("Blocks from before the history have no stack, so their kinds are told from their sizes.")
@@ -221,6 +217,3 @@ def basis(job: Diagnosis) -> str:
         return f"Replayed as it ran, the job's reserved peak is {error:+z.2%} from the recorded {size(recorded)}."
     checks = [job.profile.accuracy(name) for name in job.allocators if name in job.profile.allocators]
     return " ".join(dict.fromkeys(checks)) or "Predicted from assumed rules; not checked on hardware."
-
-
-at_line = None  # OLD NAME

@@ -1,1 +1,0 @@
-from .prediction import REFERENCE  # noqa: F401  OLD NAME

@@ -1,1 +1,0 @@
-from .answer import cost  # noqa: F401  OLD NAME

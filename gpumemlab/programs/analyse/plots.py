@@ -1,1 +1,0 @@
-plot_lines = None  # OLD NAME
