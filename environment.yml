@@ -32,7 +32,6 @@ dependencies:
   - pydantic>=2.10
   - pyyaml
   - rich
-  - seaborn-base>=0.13
   - tabulate
   - xopen>=2.0.2
   - pip

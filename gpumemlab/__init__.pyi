@@ -6,15 +6,15 @@ from .device.profiles import profile as profile
 from .device.remote import gpu as gpu
 from .experiments.allocation_sweep import allocation_sweep as allocation_sweep
 from .experiments.buffer_sizing import buffer_sizing as buffer_sizing
-from .experiments.common.result import Result as Result
-from .experiments.common.result import open_result as open_result
-from .experiments.common.skipping import skippable as skippable
 from .experiments.decreasing_block import decreasing_block as decreasing_block
+from .experiments.definition import skippable as skippable
 from .experiments.device_heap import device_heap as device_heap
 from .experiments.fragmentation import fragmentation as fragmentation
 from .experiments.launch_cost import launch_cost as launch_cost
 from .experiments.multi_gpu import multi_gpu as multi_gpu
 from .experiments.plan.planning import plan as plan
+from .experiments.result import Result as Result
+from .experiments.result import open_result as open_result
 from .model.errors import InputError as InputError
 from .model.errors import OutOfMemory as OutOfMemory
 from .model.errors import RunError as RunError
@@ -23,6 +23,7 @@ from .model.sizes import parse_count as parse_count
 from .model.sizes import parse_size as parse_size
 from .programs.analyse.answer import cost as cost
 from .programs.analyse.compare import compare as compare
+from .programs.analyse.page_map import page_map as page_map
 from .programs.analyse.readers.traces import read_trace as read_trace
 from .programs.explain import explain as explain
 from .programs.fit.fit import fit as fit
@@ -31,13 +32,12 @@ from .programs.live.release import release as release
 from .programs.magic import load_ipython_extension as load_ipython_extension
 from .programs.record.recording import record as record
 from .programs.record.tracing import trace as trace
-from .report.curves.curve import curves as curves
+from .report.curve import curves as curves
 from .report.running import sweep as sweep
 from .results.loading import load_results as load_results
-from .widgets.views import explore as explore
-from .widgets.views import page_map as page_map
-from .widgets.views import what_if_heap as what_if_heap
-from .widgets.views import what_if_plan as what_if_plan
-from .widgets.views import what_if_request as what_if_request
+from .widgets.explorer import explore as explore
+from .widgets.what_if import what_if_heap as what_if_heap
+from .widgets.what_if import what_if_plan as what_if_plan
+from .widgets.what_if import what_if_request as what_if_request
 
 __version__: str
