@@ -1,5 +1,6 @@
 """Real PyTorch jobs for `record_changes.py`, each of which can run with checkpointing, accumulation or fusing."""
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -141,3 +142,94 @@ def long():
     """Its history has about 300,000 entries, for `page.py`."""
     model = _llama(layers=8, width=256, words=4000).cuda()
     return Job(model, model.model.layers, language_loss(4000, 128), batch=8, steps=75)
+
+
+def _double_convolution(channels_in, channels):
+    first = nn.Conv2d(channels_in, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels), nn.ReLU(inplace=True)
+    second = nn.Conv2d(channels, channels, 3, padding=1, bias=False), nn.BatchNorm2d(channels), nn.ReLU(inplace=True)
+    return nn.Sequential(*first, *second)
+
+
+class Up(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.up = nn.ConvTranspose2d(2 * channels, channels, 2, 2)
+        self.convolutions = _double_convolution(2 * channels, channels)
+
+    def forward(self, x, skip):
+        x = self.up(x)
+        return self.convolutions(torch.cat([x, skip], 1))
+
+
+class UnrolledUNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = _double_convolution(3, 32)
+        self.down1, self.down2, self.down3 = (
+            nn.Sequential(nn.MaxPool2d(2), _double_convolution(width, 2 * width)) for width in (32, 64, 128)
+        )
+        self.up1, self.up2, self.up3 = Up(128), Up(64), Up(32)
+        self.out = nn.Conv2d(32, 3, 1)
+
+    def forward(self, x):
+        x1 = self.first(x)
+        x2 = self.down1(x1)
+        x3 = self.down2(x2)
+        x = self.down3(x3)
+        x = self.up1(x, x3)
+        x = self.up2(x, x2)
+        x = self.up3(x, x1)
+        return self.out(x)
+
+
+def unrolled():
+    """A U-Net with no loop in it."""
+    model = UnrolledUNet().cuda()
+    return Job(model, list(model.children())[:-1], lambda model, batch: model(images(batch, 192)).abs().mean(), 16)
+
+
+def resnet50():
+    import torchvision
+
+    model = torchvision.models.resnet50().cuda()
+    blocks = [*model.layer1, *model.layer2, *model.layer3, *model.layer4]
+    optimizer = functools.partial(torch.optim.SGD, momentum=0.9, weight_decay=1e-4)
+    return Job(model, blocks, classifier_loss(224), batch=32, autocast=True, optimizer=optimizer)
+
+
+def convnext():
+    import timm
+
+    model = timm.create_model("convnext_nano").cuda()
+    return Job(model, [block for stage in model.stages for block in stage.blocks], classifier_loss(224), batch=32)
+
+
+def encoder():
+    def loss(model, batch):
+        return model(torch.randn(batch, 256, 512, device="cuda")).square().mean()
+
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), 6).cuda()
+    return Job(model, model.layers, loss, batch=32)
+
+
+def t5():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(vocab_size=6000, num_layers=4, use_cache=False, decoder_start_token_id=0)
+    model = T5ForConditionalGeneration(config).cuda()
+    return Job(model, [*model.encoder.block, *model.decoder.block], language_loss(6000, 192), batch=16)
+
+
+def qwen():
+    """Its tokens are as many as its MLP is wide, so activations have the sizes of weights."""
+    from transformers import Qwen2Config, Qwen2ForCausalLM
+
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
+    model = Qwen2ForCausalLM(Qwen2Config(vocab_size=4096, num_hidden_layers=4, use_cache=False, **shape)).cuda()
+    return Job(model, model.model.layers, language_loss(4096, 512), batch=8, autocast=True, clips=True)
+
+
+def compiled_encoder():
+    job = encoder()
+    job.compiles = True
+    return job

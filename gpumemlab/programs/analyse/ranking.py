@@ -37,7 +37,7 @@ class Ranking:
         tried = dict.fromkeys(
             [current, *(replace(current.changed_to(text), others=current.others) for text in CANDIDATES)]
         )
-        settings = [
+        settings: list[Row] = [
             {
                 "name": each.name,
                 "least_bytes": minimum_memory(trace, job.allocator_rules, "torch", each),
