@@ -11,7 +11,6 @@ import nbformat
 import psutil
 import pytest
 
-from gpumemlab.device import simulator
 from gpumemlab.device.backends.simulator import Simulator
 from gpumemlab.device.devices import DeviceInfo, resolve
 from gpumemlab.device.handle import GPU
@@ -108,13 +107,6 @@ class InProcess:
         backend = self._make(self.device.profile)
         self.calls, self.busy, self.startup = self.calls + 1, backend.busy, self.startup or backend.startup
         return function(GPU(backend), *arguments)
-
-    target = property(lambda self: self.device)
-
-    def fresh(self, function, *arguments):
-        device = (simulator.Simulator if self._make is Simulator else self._make)(self.device.profile)
-        self.calls, self.busy, self.startup = self.calls + 1, device.busy, self.startup or device.startup
-        return function(device, *arguments)
 
     def alone(self):
         return not self.busy

@@ -213,7 +213,7 @@ def test_a_worker_inherits_no_allocator_setting(monkeypatch):
 
 def test_allocators_whose_environments_differ_get_processes_of_their_own():
     groups = process_groups(["torch", "torch-expandable", "malloc"])
-    assert groups == [["torch", "malloc"], ["torch-expandable"]]
+    assert groups == [["torch"], ["torch-expandable"], ["malloc"]]
 
 
 def test_a_mig_slice_has_its_own_prefix(monkeypatch):

@@ -196,6 +196,13 @@ def test_save_stores_an_ordinary_result(closed, tmp_path):
     assert "cost_bytes" in tables["my-test.none"]
 
 
+def test_save_keeps_an_integer_index_that_holds_data(closed, tmp_path):
+    tables = {"costs": pandas.Series({400: 512, 1_048_577: 2 * MiB}, name="cost"), "rows": [{"cost": 1}]}
+    saved = gpumemlab.open_result(closed.save(tmp_path, tables=tables)).tables
+    assert saved["costs"][["index", "cost"]].values.tolist() == [[400, 512], [1_048_577, 2 * MiB]]
+    assert "index" not in saved["rows"]
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

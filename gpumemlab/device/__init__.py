@@ -1,1 +1,1 @@
-"""The Device interface, its two implementations, and the worker processes that use them."""
+"""The GPU handle, the worker processes behind it, the allocators, and the measuring steps."""

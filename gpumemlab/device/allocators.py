@@ -6,6 +6,7 @@ Each imports its library when it is made, which happens only in a process that u
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal
@@ -55,19 +56,6 @@ class Allocator:
 
     def trim(self) -> None:
         """Give back what is cached."""
-
-    @classmethod
-    def shares_process_with(cls, other: type[Allocator]) -> bool:
-        return all(other.environment.get(variable, value) == value for variable, value in cls.environment.items())
-
-    @classmethod
-    def open(cls) -> Any:  # TRANSITION
-        from . import calls
-
-        names = {"async": "malloc_async", "cupy-pool": "cupy_pool", "torch": "torch_pool"}
-        return getattr(calls, names.get(cls.name, cls.name.replace("-", "_")))()
-
-    colour = "#0072b2"  # TRANSITION
 
 
 class _CudaAllocator(Allocator):
@@ -329,18 +317,9 @@ AllocatorName = Annotated[str, BeforeValidator(allocator_name)]
 AllocatorChoice = Annotated[Any, BeforeValidator(allocator_class), PlainSerializer(attrgetter("name"), return_type=str)]
 
 
-def modules_for(names: Iterable[str]) -> list[str]:  # TRANSITION
-    return list(dict.fromkeys(allocator_class(name).module for name in names))
-
-
 def process_groups(choices: Iterable[Choice]) -> list[list[Any]]:
-    """Divide allocators among as few processes as their environments allow."""
-    groups: list[list[Any]] = []
+    """Divide allocators among processes, by the environment that each needs."""
+    groups = defaultdict(list)
     for choice in choices:
-        for group in groups:
-            if all(allocator_class(choice).shares_process_with(allocator_class(other)) for other in group):
-                group.append(choice)
-                break
-        else:
-            groups.append([choice])
-    return groups
+        groups[str(allocator_class(choice).environment)].append(choice)
+    return list(groups.values())

@@ -23,6 +23,8 @@ NO_GPU = "No NVIDIA GPU was found, so this is the simulator (sim:h100)."
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """A GPU of this machine, or a simulated one."""
+
     spec: str  # means the same device in any process of this machine
     name: str
     ordinal: int = 0
@@ -37,17 +39,17 @@ class DeviceInfo:
         return self.profile is not None
 
     def allocators(self) -> list[str]:
-        """Those that it offers, as far as can be told without a context."""
+        """Return those that it offers, as far as can be told without a context."""
         if self.profile:
             return [name for name in ALLOCATORS if name in self.profile.allocators]
         return [name for name, allocator in ALLOCATORS.items() if find_spec(allocator.module)]
 
     def safe_allocators(self) -> list[str]:
-        """Those that are measured when none is named."""
+        """Return those that are measured when none is named."""
         return [name for name in self.allocators() if self.simulated or not ALLOCATORS[name].only_when_named]
 
     def siblings(self) -> list[DeviceInfo]:
-        """Every GPU of the same machine, this one included."""
+        """Return every GPU of the same machine, this one included."""
         if not self.profile:
             return visible_gpus()
         return [DeviceInfo(self.spec, self.name, n, profile=self.profile) for n in range(self.profile.devices)]
@@ -88,7 +90,7 @@ def _cuda_listing(has_gpus: bool) -> dict[str, Any]:
 
 
 def _with_prefix(identity: str, name: str, known: list[nvml.Identity]) -> str:
-    """A UUID as NVML and CUDA_VISIBLE_DEVICES know it. CUDA itself gives a GPU's and a MIG slice's alike."""
+    """Return a UUID as NVML and CUDA_VISIBLE_DEVICES know it. CUDA itself gives a GPU's and a MIG slice's alike."""
     if any(each.uuid == f"GPU-{identity}" for each in known):
         return f"GPU-{identity}"
     is_slice = any(each.split for each in known) or "MIG" in name.split()
@@ -96,7 +98,7 @@ def _with_prefix(identity: str, name: str, known: list[nvml.Identity]) -> str:
 
 
 def resolve(device: object = "auto") -> DeviceInfo:
-    """The device for `auto`, `cuda:N`, a UUID, `sim:NAME` or `sim:PATH`."""
+    """Return the device for `auto`, `cuda:N`, a UUID, `sim:NAME` or `sim:PATH`."""
     if isinstance(device, DeviceInfo):
         return device
     text = str(device).strip()

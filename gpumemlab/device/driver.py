@@ -32,12 +32,6 @@ def _read(function: str, *arguments: int, kind: Any = ctypes.c_int) -> int | Non
     return value.value if cuda and getattr(cuda, function)(ctypes.byref(value), *arguments) == SUCCESS else None
 
 
-def start() -> None:
-    """What fails here fails again, and is explained, when a context is made."""
-    if cuda := library():
-        cuda.cuInit(0)
-
-
 def active_ordinals() -> list[int]:
     """Return the GPUs on which this process has a context."""
     cuda: Any = library()

@@ -384,7 +384,3 @@ def _threads(value: object) -> int:
 
 def _limit_name(name: object) -> Limit:
     return cast(Limit, known_name("limit", name, ["heap", "stack"]))
-
-
-def gpu(*arguments: Any, **keywords: Any) -> Any:  # TRANSITION
-    return __import__("gpumemlab.device.remote", fromlist=["gpu"]).gpu(*arguments, **keywords)

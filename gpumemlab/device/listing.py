@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from ..model.profile import BUILT_IN, Profile
-from ..plots.answer import Answer, Row
+from ..plots.answer import Answer, Row, Table
+from ..plots.text import counted
 from . import nvml
 from .devices import DeviceInfo, visible_gpus
+
+NO_GPU = "No NVIDIA GPU was found, so auto is sim:h100."
 
 
 class DeviceList(Answer):
@@ -15,13 +18,11 @@ class DeviceList(Answer):
         self.gpus = [_gpu_row(gpu) for gpu in visible_gpus()]
         self.simulated = [_profile_row(name, Profile.load(path)) for name, path in BUILT_IN.items()]
 
-    def sentences(self) -> list[str]:
-        if self.gpus:
-            return ["The GPUs of this machine, then the simulated ones:"]
-        return ["No NVIDIA GPU was found, so auto is sim:h100. The simulated ones:"]
+    def verdict(self) -> list[str]:
+        return [f"This machine has {counted(len(self.gpus), 'GPU')}." if self.gpus else NO_GPU]
 
-    def listings(self) -> list[list[Row]]:
-        return [self.gpus, self.simulated]
+    def tables(self) -> list[Table]:
+        return [Table(self.gpus), Table(self.simulated, title="Simulated GPUs")]
 
     def to_dict(self) -> dict[str, Any]:
         return {"gpus": self.gpus, "simulated": self.simulated}

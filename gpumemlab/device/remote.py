@@ -22,7 +22,7 @@ from .handle import GPU, Block
 from .probes import heap
 from .probes.rules import measure_rules
 from .saving import save_own_result
-from .workers import TIMEOUT_SECONDS, Session
+from .workers import TIMEOUT_SECONDS, Session, TimedOut
 
 PATIENCE_SECONDS = 15  # a longer wait for the GPU is explained
 
@@ -136,7 +136,10 @@ class RemoteGPU(GPU):
         with self._one_call_at_a_time:
             self._require_open()
             self._session.restart_clock()  # a person may think between two calls for as long as they like
-            return self._session.call(self._worker, function, *arguments, **keywords)
+            try:
+                return self._session.call(self._worker, function, *arguments, **keywords)
+            except TimedOut as error:
+                raise TimedOut(f"{error}: allow more with gpumemlab.gpu(timeout=...)") from None
 
     def _require_open(self) -> None:
         if not self._began:

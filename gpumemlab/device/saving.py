@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import json
 import math
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -39,7 +41,7 @@ def new_record(experiment: str, device: DeviceInfo, versions: Mapping[str, str],
 
 def measured_profile(session: Session, fields: Mapping[str, Any]) -> Profile:
     """Return a profile of what a session's workers found, and nothing that they did not."""
-    device, startup = getattr(session, "target", None) or session.device, session.startup  # TRANSITION
+    device, startup = session.device, session.startup
     assert startup
     return Profile(
         name=device.name,
@@ -91,9 +93,25 @@ def _program_name() -> str:
     with suppress(psutil.Error):  # papermill and nbconvert tell their kernels nothing
         launcher = psutil.Process(os.getppid()).cmdline()
         notebooks = [word for word in launcher if word.endswith(".ipynb")]
-        if notebooks and any("papermill" in word or "nbconvert" in word for word in launcher):
+        if notebooks and re.search("papermill|nbconvert", " ".join(launcher)):
             return Path(notebooks[0]).stem
-    return Path(shell.get("__vsc_ipynb_file__") or shell.get("__session__") or "").stem
+    return Path(shell.get("__vsc_ipynb_file__") or _notebook_in_jupyter() or shell.get("__session__", "")).stem
+
+
+def _notebook_in_jupyter() -> str:
+    """Ask the server that started this kernel, as `__session__` keeps the name from before a rename."""
+    from urllib.request import ProxyHandler, Request, build_opener
+
+    from ipykernel import get_connection_file
+
+    with suppress(OSError, ValueError, KeyError, RuntimeError):
+        connection = Path(get_connection_file())
+        server = json.loads(connection.with_name(f"jpserver-{os.environ['JPY_PARENT_PID']}.json").read_bytes())
+        request = Request(server["url"] + "api/sessions", headers={"Authorization": f"token {server['token']}"})
+        for session in json.load(build_opener(ProxyHandler({})).open(request, timeout=2)):
+            if session["kernel"]["id"] in connection.name:
+                return session["path"]
+    return ""
 
 
 def _named(what: str, values: object) -> Mapping[Any, Any]:

@@ -91,6 +91,3 @@ def retry_if_disturbed(gpu: Any, measure: Callable[[], T], key: Callable[[T], An
         if gpu.alone() or repeated:
             return value
     raise Disturbed(DISTURBED)
-
-
-Ours = OwnProcesses  # TRANSITION

@@ -31,13 +31,17 @@ GPU_LIBRARIES = {"cupy", "torch", "rmm", "cuda", "numba", "pycuda", "jax", "tens
 PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
+class NeedsRealGpu(Skipped, ImportError):
+    """Code that can do without a library still sees an ImportError."""
+
+
 class NoGpuLibraries:
     """An import hook for the simulator, which cannot run real GPU code."""
 
     @staticmethod
     def find_spec(name: str, *details: object) -> None:
         if name in GPU_LIBRARIES:
-            raise Skipped(f"this code uses {name}, which needs a real GPU and not the simulator")
+            raise NeedsRealGpu(f"this code uses {name}, which needs a real GPU and not the simulator")
 
 
 def open_backend(device: DeviceInfo, allow_fill: bool, own: dict[str, OwnProcesses]) -> Backend:

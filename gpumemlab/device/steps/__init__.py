@@ -1,1 +1,0 @@
-"""The measuring steps that experiments and users share, and the `gpu` handle."""
