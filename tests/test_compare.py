@@ -9,8 +9,9 @@ from support import DATA, H100, cli
 
 import gpumemlab
 from gpumemlab import InputError, compare
-from gpumemlab.device.simulator import Simulator
-from gpumemlab.device.steps.rules import measure_rules
+from gpumemlab.device.backends.simulator import Simulator
+from gpumemlab.device.handle import GPU
+from gpumemlab.device.probes.rules import measure_rules
 from gpumemlab.experiments import NAMES
 from gpumemlab.model.profile import BUILT_IN, Profile
 from gpumemlab.model.sizes import MiB
@@ -50,7 +51,7 @@ def test_the_trace_that_a_check_draws_makes_no_drift(tmp_path):
     errors = []
     for seed in range(100):
         random.seed(seed)
-        rules = measure_rules(Simulator(H100), "cupy-pool", {"malloc": H100.rules("malloc")})
+        rules = measure_rules(GPU(Simulator(H100)), "cupy-pool", {"malloc": H100.rules("malloc")})
         errors.append(rules.check.peak_error)
     name = "allocators.cupy-pool.check.peak_error"
     lowest = profile(tmp_path / "a.json", **{name: min(errors)})

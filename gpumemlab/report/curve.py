@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,33 +31,33 @@ class Curve(Answer):
     def __init__(self, study: Study) -> None:
         self.study = study
         self.axes = study.axes
-        self._axes = [Axis(study, name) for name in study.axes]
-        self.runs = sorted(study.best, key=lambda run: [axis.place(run) for axis in self._axes])
         self.findings = list(study.quantities)
-        self.is_repeated = any(len(run.repeats) > 1 for run in self.runs)
-        self._quantities = list(dict.fromkeys(study.quantities.values()))
-
-        # Beside an axis of numbers, an axis of words gives lines to compare, and no charts of its own.
+        self.repeats = max(len(run.repeats) for run in study.best)
+        self._axes = [Axis(study, name) for name in study.axes]
         self._swept = [axis for axis in self._axes if axis.swept]
-        self._drawable = self._charts(self._quantities, [axis for axis in self._swept if axis.numeric] or self._swept)
-        self._telling = [chart for chart in self._drawable if not chart.is_constant] or self._drawable
-        self.charts = sorted(self._telling, key=lambda chart: not chart.trends)[:MOST_CHARTS]
+        self.runs = sorted(study.best, key=lambda run: [axis.place[run] for axis in self._axes])
 
-    def _charts(self, quantities: list[str], axes: list[Axis]) -> list[Chart]:
-        charts = (Chart(self.study, quantity, axis, self._axes) for quantity in quantities for axis in axes)
-        return [chart for chart in charts if chart.is_drawable]
+        drawable = self._charts(study.quantities.values(), self._swept)
+        self._telling = [chart for chart in drawable if not chart.is_constant] or drawable
+        self._constant = {chart.quantity for chart in drawable} - {chart.quantity for chart in self._telling}
+        self.charts = self._telling[:MOST_CHARTS]
+        self._gpus = {line.gpu for chart in self.charts for line in chart.lines} or {run.gpu for run in self.runs}
 
-    @property
-    def _gpus(self) -> set[Any]:
-        """The GPUs that the plots show; all of them where there is only the table."""
-        return {line.gpu for chart in self.charts for line in chart.lines} or {run.gpu for run in self.runs}
+    def _charts(self, quantities: Iterable[str], axes: list[Axis]) -> list[Chart]:
+        """Make the charts that have something to draw, with those that move first.
+
+        Beside an axis of numbers, an axis of words gives lines to compare, and no charts of its own.
+        """
+        axes = [axis for axis in axes if axis.numeric] or axes
+        charts = (Chart(quantity, axis, self._axes) for quantity in dict.fromkeys(quantities) for axis in axes)
+        return sorted((chart for chart in charts if chart.is_drawable), key=lambda chart: not chart.trends)
 
     def introduction(self) -> str:
         sizes = [
             f"{heading(axis.name)} ({len(axis.places or axis.labels)} values)" for axis in self._swept or self._axes
         ]
-        if self.is_repeated:
-            sizes.append(f"{max(len(run.repeats) for run in self.runs)} repeats")
+        if self.repeats > 1:
+            sizes.append(f"{self.repeats} repeats")
         origins = " and ".join(sorted({gpu.origin for gpu in self._gpus}))
         return f"{self.study.name} over {' × '.join(sizes)}, on {counted(len(self._gpus), f'{origins} GPU')}."
 
@@ -72,11 +73,9 @@ class Curve(Answer):
     def caveats(self) -> list[str]:
         """Say what the plots leave out."""
         lines = []
-        drawn = {chart.quantity for chart in self._telling}
-        if constant := dict.fromkeys(
-            finding_name(chart.quantity) for chart in self._drawable if chart.quantity not in drawn
-        ):
-            lines.append(f"These never move, so only the table has them: {'; '.join(constant)}.")
+        if self._constant:
+            names = "; ".join(map(finding_name, sorted(self._constant)))
+            lines.append(f"These never move, so only the table has them: {names}.")
         if self.axes and not self.charts:
             lines.append("There is no line to draw: no two runs with a numeric finding differ in one parameter alone.")
         if len(self._telling) > MOST_CHARTS:
@@ -93,7 +92,7 @@ class Curve(Answer):
 
     def _row(self, run: Run) -> Row:
         row: Row = {"gpu": run.gpu.name, "origin": run.gpu.origin}
-        outcome: Row = {"repeats": run.good_repeats} if self.is_repeated else {}
+        outcome: Row = {"repeats": run.good_repeats} if self.repeats > 1 else {}
         outcome |= {"status": run.record.status, "run": run.record.id}
 
         def add(kind: str, name: str, value: Any) -> None:
@@ -103,7 +102,7 @@ class Curve(Answer):
             add("parameters", name, run.record.settings.get(name))
         for name in self.findings:
             add("findings", name, run.findings.get(name))
-            if self.is_repeated:
+            if self.repeats > 1:
                 row[f"{name}.low"], row[f"{name}.high"] = run.bands.get(name, (None, None))
         return row | outcome
 
@@ -118,15 +117,16 @@ class Curve(Answer):
         For findings nested by allocator, `"waste"` gives a line for each allocator, and `"torch.waste"` just the one.
         """
         if finding and all(part_of(name, finding) is None for name in self.findings):
-            raise unknown("finding", finding, dict.fromkeys([*self._quantities, *self.findings]))
+            raise unknown("finding", finding, self.findings)
         if axis and axis not in self.axes:
             raise unknown("axis", axis, self.axes)
-        quantities = [finding] if finding else [*(chart.quantity for chart in self.charts[:1]), *self._quantities]
-        axes = sorted((each for each in self._swept if axis in (None, each.name)), key=lambda each: not each.numeric)
-        for quantity in quantities:
-            if charts := self._charts([quantity], axes):
-                return draw(min(charts, key=lambda chart: not (chart.axis.numeric and chart.trends)), max(panels, 1))
-        raise InputError("there is no line to draw: it needs a numeric finding, and runs that differ in one axis alone")
+        quantities = [finding] if finding else [chart.quantity for chart in self.charts]
+        charts = self._charts(quantities, [each for each in self._swept if axis in (None, each.name)])
+        if not charts:
+            raise InputError(
+                "there is no line to draw: it needs a numeric finding, and runs that differ in one axis alone"
+            )
+        return draw(charts[0], max(panels, 1))
 
     def to_dict(self) -> dict[str, Any]:
         return {"summary": self.sentences(), "axes": self.axes, "rows": self.rows()}

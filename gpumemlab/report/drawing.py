@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from ..plots.style import Picture
 
-WIDTH, PANEL_HEIGHT, MARGINS_HEIGHT, TEXT_LINE_HEIGHT = 5.2, 1.5, 2.1, 0.19  # in inches
+WIDTH, PANEL_HEIGHT, MARGINS_HEIGHT, TEXT_LINE_HEIGHT = 5.2, 1.5, 2.3, 0.19  # in inches
 TITLE_COLUMNS, SMALL_COLUMNS, TICK_COLUMNS = 48, 60, 24
 MOST_PANELS = 6
 MOST_TICKS = 6
@@ -30,11 +30,11 @@ MISSING = Point(math.nan, math.nan, math.nan)  # which breaks the line
 def draw(chart: Chart, most_panels: int = MOST_PANELS) -> Picture:
     from ..plots.style import Picture
 
-    every_panel = _panels(chart)
-    panels = {title: every_panel[title] for title in _evenly_spread(list(every_panel), most_panels)}
-    styles = _styles([label for lines in panels.values() for label in lines])
-    notes = _wrapped(_notes(chart, len(panels), len(every_panel)))
-    labels = [_wrapped(label) for label in styles]
+    every_panel = list(_panels(chart).items())
+    panels = dict(every_panel[:: math.ceil(len(every_panel) / most_panels)])
+    colours = colours_for(label for lines in panels.values() for label in lines)
+    labels = [_wrapped(label) for label in colours]
+    notes = _notes(chart, f"{len(panels)} of {len(every_panel)} panels" if len(panels) < len(every_panel) else "")
 
     picture = Picture("", len(panels))
     text_lines = len("\n".join([notes, *labels]).splitlines())
@@ -43,7 +43,7 @@ def draw(chart: Chart, most_panels: int = MOST_PANELS) -> Picture:
     handles = {}
     for ax, (title, lines) in zip(picture.axes, panels.items(), strict=True):
         for label, line in lines.items():
-            handles[label] = _draw_line(ax, line, chart.axis, styles[label])
+            handles[label] = _draw_line(ax, chart, line, _style(label, colours))
         ax.set_title(_wrapped(title), loc="left", fontsize=9.5)
         ax.grid(axis="y", color=PALE)
         _x_scale(ax, chart.axis)
@@ -56,71 +56,63 @@ def draw(chart: Chart, most_panels: int = MOST_PANELS) -> Picture:
 
 
 def _panels(chart: Chart) -> dict[str, dict[str, Line]]:
-    """The lines by their panel's title and their label. Several allocators are compared in a panel for each GPU."""
+    """Sort the lines by their panel's title and their label. Allocators are compared in a panel for each GPU."""
     names = _gpu_names(chart)
     compares_series = len({line.series for line in chart.lines}) > 1
     panels: dict[str, dict[str, Line]] = {}
     for line in chart.lines:
         if line.gpu in names:
             label, subject = (line.series, names[line.gpu]) if compares_series else (names[line.gpu], line.series)
-            title = " · ".join(filter(None, [subject, line.held]))
-            panels.setdefault(title, {})[label or chart.quantity] = line
+            panels.setdefault(_listed(subject, line.held), {})[label or chart.quantity] = line
     return panels
 
 
 def _gpu_names(chart: Chart) -> dict[Gpu, str]:
-    """The GPUs to draw. In a fleet, one stands for all that have the same figures."""
+    """Name the GPUs to draw. In a fleet, one stands for all that have the same figures."""
     lines_of = grouped(chart.lines, lambda line: line.gpu)
 
-    def likeness(gpu: Gpu) -> object:
-        if len(lines_of) <= MOST_SEPARATE_GPUS:
-            return gpu
-        return gpu.origin, repr([(line.series, line.held, sorted(line.points.items())) for line in lines_of[gpu]])
+    def figures(gpu: Gpu) -> str:
+        return repr([(gpu.origin, line.series, line.held, sorted(chart.lines[line].items())) for line in lines_of[gpu]])
 
-    return {alike[0]: f"{joint_name(alike)} ({alike[0].origin})" for alike in grouped(lines_of, likeness).values()}
-
-
-def _evenly_spread(titles: list[str], most: int) -> list[str]:
-    stride = max(1, (len(titles) - 1) / max(most - 1, 1))
-    return [titles[round(number * stride)] for number in range(min(most, len(titles)))]
+    groups = grouped(lines_of, figures if len(lines_of) > MOST_SEPARATE_GPUS else id).values()
+    return {alike[0]: f"{joint_name(alike)} ({alike[0].origin})" for alike in groups}
 
 
-def _notes(chart: Chart, panels_drawn: int, panels: int) -> str:
-    notes = [chart.study.name, chart.fixed]
-    if panels_drawn < panels:
-        notes.append(f"{panels_drawn} of {panels} panels")
-    if any(run.good_repeats > 1 for run in chart.axis.swept):
-        notes.append("median and range of the repeats")
-    notes += [f"lines by {heading(axis.name)}" for axis in chart.series_axes]
-    return " · ".join(filter(None, notes))
+def _notes(chart: Chart, left_out: str) -> str:
+    """Say what all the runs share, and what the lines are."""
+    run = chart.axis.swept[0]
+    varying = [axis.name for axis in (chart.axis, *chart.others)]
+    fixed = run.described(name for name in run.values if name not in varying)
+    bands = "median and range of the repeats" if any(run.good_repeats > 1 for run in chart.axis.swept) else ""
+    series = [f"lines by {heading(axis.name)}" for axis in chart.others if not axis.numeric]
+    return _wrapped(_listed(run.study.name, fixed, left_out, bands, *series))
+
+
+def _listed(*texts: str) -> str:
+    return " · ".join(filter(None, texts))
 
 
 def _wrapped(text: str) -> str:
     return textwrap.fill(text, SMALL_COLUMNS, max_lines=4)
 
 
-def _styles(labels: list[str]) -> dict[str, dict[str, Any]]:
+def _style(label: str, colours: dict[str, str]) -> dict[str, Any]:
     """Each line is thinner than the one before and has smaller markers, so that lines that coincide stay visible."""
-    colours = colours_for(labels)
-    styles = {}
-    for number, (label, colour) in enumerate(colours.items()):
-        weight = (len(colours) - 1 - number) / len(colours)
-        marker = {"marker": MARKERS[number % len(MARKERS)], "markersize": 5 + 9 * weight, "fillstyle": "none"}
-        styles[label] = {"color": colour, "linewidth": 1.3 + 3 * weight, **marker}
-    return styles
+    number = list(colours).index(label)
+    weight = 1 - (number + 1) / len(colours)
+    marker = MARKERS[number % len(MARKERS)]
+    return {"color": colours[label], "linewidth": 1.3 + 3.5 * weight, "marker": marker, "markersize": 5 + 10 * weight}
 
 
-def _draw_line(ax: Axes, line: Line, axis: Axis, style: dict[str, Any]) -> Any:
-    """Values of the axis that are words have no order, so no line joins them."""
-    medians, lows, highs = zip(*(line.points.get(place, MISSING) for place in axis.places), strict=True)
-    linestyle = "none"
-    if axis.numeric:
+def _draw_line(ax: Axes, chart: Chart, line: Line, style: dict[str, Any]) -> Any:
+    places = chart.axis.places
+    medians, lows, highs = zip(*(chart.lines[line].get(place, MISSING) for place in places), strict=True)
+    ax.vlines(places, lows, highs, color=style["color"], linewidth=1)
+    linestyle = "none"  # values that are words have no order, so no line joins them
+    if chart.axis.numeric:
         linestyle = "--" if line.gpu.origin == "simulated" else "-"
-    if any(point.low < point.high for point in line.points.values()):
-        ax.vlines(axis.places, lows, highs, color=style["color"], linewidth=1)
-        if axis.numeric:
-            ax.fill_between(axis.places, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
-    return ax.plot(axis.places, medians, linestyle=linestyle, clip_on=False, in_layout=False, **style)[0]
+        ax.fill_between(places, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
+    return ax.plot(places, medians, linestyle=linestyle, fillstyle="none", clip_on=False, in_layout=False, **style)[0]
 
 
 def _needs_log(low: float, high: float) -> bool:
@@ -129,7 +121,7 @@ def _needs_log(low: float, high: float) -> bool:
 
 def _x_scale(ax: Axes, axis: Axis) -> None:
     """Put ticks on the swept values: the first, the last, and as many between as have space."""
-    log = axis.numeric and _needs_log(axis.places[0], axis.places[-1])
+    log = _needs_log(axis.places[0], axis.places[-1])
     spots = [math.log(place) for place in axis.places] if log else axis.places
     minimum_gap = (spots[-1] - spots[0]) / MOST_TICKS if axis.numeric else 0
     ticks, last_spot = [], -math.inf
@@ -137,11 +129,10 @@ def _x_scale(ax: Axes, axis: Axis) -> None:
         if min(spot - last_spot, spots[-1] - spot) >= minimum_gap or spot == spots[-1]:
             ticks.append(place)
             last_spot = spot
+    ax.update_datalim([(place, 1) for place in ticks])  # a panel may have no figure at either end
     ax.set(xscale="log" if log else "linear", xlabel=heading(axis.name))
-    slant = {} if axis.numeric else {"rotation": 30, "ha": "right", "rotation_mode": "anchor"}
+    slant = {} if axis.numeric else {"rotation": 30, "ha": "right"}
     ax.set_xticks(ticks, [axis.labels[place][:TICK_COLUMNS] for place in ticks], **slant)
-    ax.update_datalim([(ticks[0], 1), (ticks[-1], 1)])  # a panel may have no figure at either end
-    ax.autoscale(axis="x")
 
 
 def _y_scale(ax: Axes, chart: Chart) -> None:
@@ -152,11 +143,9 @@ def _y_scale(ax: Axes, chart: Chart) -> None:
         ax.set(yscale="log", ylim=(low / 1.5, high * 1.5))
     else:
         ax.set_ylim(min(0, low * 1.1), max(0, high * 1.1) or 1)
-        ax.locator_params("y", nbins=4, integer=all(isinstance(point.low, int) for point in chart.points))
+        ax.locator_params("y", nbins=4, integer=isinstance(high, int))
     ax.minorticks_off()
     if is_size(chart.quantity):
         byte_axis(ax, "y", log=log, ticks=4)
-    elif is_share(chart.quantity):
-        ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     else:
-        ax.yaxis.set_major_formatter("{x:,.10g}")
+        ax.yaxis.set_major_formatter("{x:.1%}" if is_share(chart.quantity) else "{x:,.10g}")

@@ -20,7 +20,7 @@ from .curve import curves_of
 from .drawing import draw
 from .gpus import Gpu, group_by_gpu, grouped, joint_name
 from .public import NOTEBOOK
-from .studies import Run, Study, finding_name, part_of, studies_of
+from .studies import Run, Study, finding_name, studies_of
 
 if TYPE_CHECKING:
     from ..plots.style import Picture
@@ -58,23 +58,15 @@ class Overview:
         self.leads = study.ours and study.name in LEADING
         self.runs = [run for run in study.headline.values() if run.record.has_findings]
         self.without_findings = [run for run in study.headline.values() if not run.record.has_findings]
-        self.one_setting = len({run.along(study.axes) for run in self.runs}) == 1
+        self.one_setting = len({run.setting for run in self.runs}) == 1
         self.verdicts = grouped(self.agreeing(lambda run: run.verdict), lambda alike: alike[0].verdict)
-        self.rows = self.agreeing(lambda run: repr([(name, cell(name, value)) for name, value in run.findings.items()]))
-        self.columns = list(dict.fromkeys(study.quantities[name] for run in self.runs for name in run.findings))
+        self.columns = self.agreeing(lambda run: repr([(name, cell(name, x)) for name, x in run.findings.items()]))
+        self.findings = dict.fromkeys(name for run in self.runs for name in run.findings)
 
     def agreeing(self, outcome: Callable[[Run], str]) -> list[list[Run]]:
         """Group the runs of one origin and setting that found the same: measured ones first, then the most common."""
-        groups = grouped(
-            self.runs, lambda run: (run.gpu.origin, run.along(self.study.axes), run.record.status, outcome(run))
-        )
+        groups = grouped(self.runs, lambda run: (run.gpu.origin, run.setting, run.record.status, outcome(run)))
         return sorted(groups.values(), key=lambda alike: (alike[0].gpu.origin, -len(alike)))
-
-    def is_odd(self, run: Run, name: str) -> bool:
-        """Whether most GPUs that have this finding agree on another figure."""
-        texts = Counter(cell(name, other.findings[name]) for other in self.runs if name in other.findings)
-        usual, count = texts.most_common(1)[0]
-        return self.one_setting and 2 * count > texts.total() and cell(name, run.findings[name]) != usual
 
     def overlay(self, copies: Path) -> Picture | None:
         """Draw all the GPUs in one plot. Those whose tables agree share a line."""
@@ -95,19 +87,12 @@ def _overlaid_rows(bundle: Bundle) -> str:
     return (overlaid if len(overlaid) else table).to_csv(index=False)
 
 
-def _by_part(run: Run) -> dict[str | None, dict[str, str]]:
-    """Lay a run's findings out as a table, with a row for each allocator or strategy and a column for each quantity."""
-    quantities = run.study.quantities
-    parts = grouped(run.findings, lambda name: part_of(name, quantities[name]))
-    return {part: {quantities[name]: name for name in names} for part, names in parts.items()} or {"": {}}
-
-
 def _profile_gaps(gpu: Gpu) -> list[str]:
     """What keeps a GPU's profile from standing in for it."""
     return [words for name, words in PROFILE_PARTS.items() if getattr(gpu.profile, name) in (None, {})]
 
 
-WORDS = {"finding_name": finding_name, "joint_name": joint_name, "by_part": _by_part, "profile_gaps": _profile_gaps}
+WORDS = {"finding_name": finding_name, "joint_name": joint_name, "profile_gaps": _profile_gaps}
 
 
 class Pages:

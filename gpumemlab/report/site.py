@@ -62,9 +62,7 @@ class Site(Answer):
         return {"report": self.index} | {name: getattr(self, name) for name in details}
 
 
-def build_site(
-    folders: Iterable[str | Path], out: str | Path | None = None, drop: Iterable[str] = (), single: bool = False
-) -> Site:
+def build_site(folders: Iterable[str | Path], out: str | Path | None = None, drop: Iterable[str] = ()) -> Site:
     """Add the folders' results to the site in `out`, and keep the runs in `drop` out of it from now on."""
     folders = list(folders)
     first = Path(folders[0]).expanduser()

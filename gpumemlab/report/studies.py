@@ -38,13 +38,15 @@ class Run:
         return self.repeats[0]
 
     @cached_property
-    def setting(self) -> dict[str, str]:
+    def values(self) -> dict[str, str]:
         """The value of each parameter that has an effect, as JSON, which any value can be grouped by."""
         given = self.record.settings.items()
         return {name: json.dumps(value, sort_keys=True) for name, value in given if name not in NO_EFFECT}
 
-    def along(self, axes: Iterable[str]) -> tuple[str | None, ...]:
-        return tuple(self.setting.get(name) for name in axes)
+    @cached_property
+    def setting(self) -> tuple[str | None, ...]:
+        """Its value on each of the study's axes."""
+        return tuple(map(self.values.get, self.study.axes))
 
     @cached_property
     def samples(self) -> dict[str, list[Any]]:
@@ -73,7 +75,7 @@ class Run:
     @cached_property
     def conditions(self) -> str:
         """The parameters that its findings are for, in words."""
-        return self.described(self.setting)
+        return self.described(self.values)
 
     def described(self, names: Iterable[str]) -> str:
         """Put parameters into words: `threads 8 · block size 1 KiB`."""
@@ -83,10 +85,8 @@ class Run:
 
     @property
     def findings_line(self) -> str:
-        words = [f"{finding_name(name)} {finding_text(name, value)}" for name, value in self.findings.items()]
-        if len(words) > MOST_FINDINGS_IN_A_LINE:
-            words[MOST_FINDINGS_IN_A_LINE:] = [f"{len(words) - MOST_FINDINGS_IN_A_LINE} more"]
-        return " · ".join(words)
+        words = [f"{finding_name(name)} {cell(name, value)}" for name, value in self.findings.items()]
+        return " · ".join(words[:MOST_FINDINGS_IN_A_LINE]) + (" · …" if words[MOST_FINDINGS_IN_A_LINE:] else "")
 
     @property
     def verdict(self) -> str:
@@ -119,14 +119,14 @@ class Study:
     @cached_property
     def axes(self) -> list[str]:
         """The parameters that differ among its runs."""
-        pairs = dict.fromkeys(pair for run in self.runs for pair in run.setting.items())
+        pairs = dict.fromkeys(pair for run in self.runs for pair in run.values.items())
         return [name for name, values in Counter(name for name, _ in pairs).items() if values > 1]
 
     @cached_property
     def best(self) -> list[Run]:
         """For each GPU and setting, the newest run that went best, with its repeats. A failure never hides a figure."""
         best = []
-        for alike in grouped(self.runs, lambda run: (run.gpu, run.along(self.axes))).values():
+        for alike in grouped(self.runs, lambda run: (run.gpu, run.setting)).values():
             best_first = sorted((run.record for run in alike), key=lambda record: BEST_FIRST.index(record.status))
             repeats = [tries[0] for tries in grouped(best_first, lambda record: record.repeat).values()]
             best.append(Run(self, alike[0].gpu, repeats))
@@ -138,13 +138,13 @@ class Study:
 
         One point of a sweep is not the answer, so a GPU that was only swept has none.
         """
-        gpus_at = Counter(run.along(self.axes) for run in self.best if run.record.has_findings)
-        run_alone = {(run.gpu, run.along(self.axes)) for run in self.runs if not run.record.key}
+        gpus_at = Counter(run.setting for run in self.best if run.record.has_findings)
+        run_alone = {(run.gpu, run.setting) for run in self.runs if not run.record.key}
         headline = {}
         for gpu, runs in grouped(self.best, lambda run: run.gpu).items():
-            eligible = [run for run in runs if len(runs) == 1 or (gpu, run.along(self.axes)) in run_alone]
+            eligible = [run for run in runs if len(runs) == 1 or (gpu, run.setting) in run_alone]
             if eligible:
-                headline[gpu] = max(eligible, key=lambda run: (run.record.has_findings, gpus_at[run.along(self.axes)]))
+                headline[gpu] = max(eligible, key=lambda run: (run.record.has_findings, gpus_at[run.setting]))
         return headline
 
     @cached_property

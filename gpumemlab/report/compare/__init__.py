@@ -1,1 +1,0 @@
-"""`gpumemlab compare`: what moved between two runs, profiles or fleets."""

@@ -1,1 +1,0 @@
-"""How the findings of a sweep move with what it varied."""
