@@ -18,6 +18,7 @@ from ..model.errors import InputError, OutOfMemory, Skipped
 from ..model.schema import known_name
 
 CUDA_OUT_OF_MEMORY = 2
+HEAP = "heap"  # the allocator of a block that a kernel took
 ALLOCATORS: dict[str, type[Allocator]] = {}
 
 
@@ -36,7 +37,7 @@ class Allocator:
     pool: ClassVar[Literal["cupy", "torch"] | None] = None  # the library whose pool it is in a user's program
     host: ClassVar[bool] = False  # it takes the host's memory, not the GPU's
     may_fill: ClassVar[bool] = True  # taking all that it gives harms nothing
-    frees_at_sync: ClassVar[bool] = False  # free memory shows a free only after the GPU is synchronised
+    frees_at_sync: ClassVar[bool] = True  # free memory may show a free only after the GPU is synchronised
     only_when_named: ClassVar[bool] = False  # experiments on a real GPU leave it out by default
     has_model: ClassVar[bool] = False  # a profile can hold its rules, for the simulator and for predictions
 
@@ -59,6 +60,8 @@ class Allocator:
 
 
 class _CudaAllocator(Allocator):
+    frees_at_sync = False
+
     def __init__(self) -> None:
         import cupy
 
@@ -297,7 +300,7 @@ def allocator_class(choice: object) -> type[Allocator]:
         return ALLOCATORS[known_name("allocator", choice, ALLOCATORS)]
     if not (isinstance(choice, type) and issubclass(choice, Allocator)):
         raise InputError(f"an allocator is a name, or a subclass of gpumemlab.Allocator itself, not {choice!r:.60}")
-    if ALLOCATORS.get(choice.name, choice) is not choice:
+    if ALLOCATORS.get(choice.name, choice) is not choice or choice.name == HEAP:
         raise InputError(f"gpumemlab has an allocator named {choice.name}: give {choice.__name__} another `name`")
     return choice
 

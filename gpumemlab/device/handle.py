@@ -17,13 +17,13 @@ from ..model.rules import Rules
 from ..model.schema import known_name
 from ..model.sizes import MAX_BYTES, format_size, parse_count, parse_size
 from ..model.trace import Trace
-from .allocators import Allocator, Choice, allocator_class, is_out_of_memory
+from .allocators import HEAP, Allocator, Choice, allocator_class, is_out_of_memory
 from .backends.base import Backend, Limit
 from .devices import DeviceInfo
 from .probes.largest import take_largest
 from .sharing import DISTURBED, retry_if_disturbed
 
-HEAP = "heap"  # the allocator of a block that a kernel took
+FAILED = -1  # the serial number of a block that could not be allocated
 MAX_THREADS = 4_194_304
 MAX_STREAMS = 1024
 _serial_numbers = count(secrets.randbits(48))  # so that one worker's block is never taken for another's
@@ -59,9 +59,11 @@ class GPU:
         self._backend, self.allocator = backend, allocator
         self.startup, self.total_bytes = backend.startup, backend.startup.total_bytes
         self._classes: dict[Choice | None, type[Allocator]] = {}
-        self._instances: dict[type[Allocator], Allocator] = {}
-        self._allocated: dict[int, tuple[Block, Allocator | None]] = {}  # by serial number
-        self._events: list[tuple[str, Any]] = []  # a Trace is made on demand, as it would double the cost of a call
+        self._instances: dict[str, Allocator] = {}
+        self._allocated: dict[int, Block] = {}  # by serial number
+        # Each block when it is allocated and again when it is freed, and None for a trim.
+        # A Trace is made from these on demand, as keeping one would double the cost of a call.
+        self._events: list[Block | None] = []
         self._start_bytes = self.backend.free_memory(allocator_class(allocator).host)
 
     def _describe(self, device: DeviceInfo) -> None:
@@ -94,7 +96,7 @@ class GPU:
             size = positive_size(size)
         backend, kind = self.backend, self._classes.get(allocator) or self._class(allocator)
         try:
-            instance = self._instances.get(kind) or self._instance(kind)
+            instance = self._instances.get(kind.name) or self._instance(kind)
             if not kind.host:
                 backend.before_taking(size)
             if stream:
@@ -105,13 +107,13 @@ class GPU:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self._events.append(("failed", Block(0, size, kind.name, stream, 0)))
+            self._events.append(Block(0, size, kind.name, stream, FAILED))
             raise OutOfMemory(size) from None
         if type(address) is not int:
             address = _as_address(address, kind)
         block = Block(address, size, kind.name, stream, next(_serial_numbers))
-        self._allocated[block.serial] = block, instance
-        self._events.append(("allocate", block))
+        self._allocated[block.serial] = block
+        self._events.append(block)
         return block
 
     def try_allocate(self, size: float | str, allocator: Choice | None = None) -> Block | None:
@@ -140,12 +142,12 @@ class GPU:
             raise InputError("a block is listed twice, and can be freed only once")
         backend, in_heap = self.backend, []
         for block in chosen:
-            block, instance = self._allocated.pop(block.serial)
-            if instance is None:
+            block = self._allocated.pop(block.serial)
+            if block.allocator == HEAP:
                 in_heap.append(block.address)
             else:
-                instance.free(block.address)
-                self._events.append(("free", block))
+                self._instances[block.allocator].free(block.address)
+                self._events.append(block)
         if in_heap:
             backend.heap_free(in_heap)
 
@@ -157,31 +159,32 @@ class GPU:
     def trim(self) -> None:
         """Make the allocators that were used give back what they have cached."""
         self.backend.select()
-        for kind, instance in self._instances.items():
+        for instance in self._instances.values():
             instance.trim()
-            if not kind.has_model:
+            if not instance.has_model:
                 instance.gpu.trim()
-        self._events.append(("trim", None))
+        self._events.append(None)
 
     @property
     def blocks(self) -> list[Block]:
         """The blocks that are allocated now."""
-        return [block for block, _ in self._allocated.values()]
+        return list(self._allocated.values())
 
     @property
     def trace(self) -> Trace:
         """The allocations, frees, failed allocations and trims so far."""
-        trace, ids = Trace(device=self.device.spec), {}
-        for event, block in self._events:
-            if event == "allocate":
+        trace = Trace(device=self.device.spec)
+        ids: dict[int, int] = {}
+        for block in self._events:
+            if block is None:
+                trace.trims.append(len(trace))
+            elif block.serial == FAILED:
+                trace.fail(block.size, allocator=block.allocator, stream=block.stream)
+            elif block.serial in ids:
+                trace.free(ids[block.serial])
+            else:
                 ids[block.serial] = len(ids)
                 trace.allocate(ids[block.serial], block.size, allocator=block.allocator, stream=block.stream)
-            elif event == "free":
-                trace.free(ids[block.serial])
-            elif event == "failed":
-                trace.fail(block.size, allocator=block.allocator, stream=block.stream)
-            else:
-                trace.trims.append(len(trace))
         return trace
 
     def play(self, trace: Trace, allocator: Choice | None = None) -> tuple[list[int], list[int]]:
@@ -213,8 +216,8 @@ class GPU:
     def _close(self) -> None:
         self.free_all()
         while self._instances:
-            kind, instance = self._instances.popitem()
-            if not kind.has_model:  # it ends with this handle, and so does the memory that it never gave back
+            _, instance = self._instances.popitem()
+            if not instance.has_model:  # it ends with this handle, and so does the memory that it never gave back
                 instance.gpu._close()
 
     # Readings
@@ -301,7 +304,7 @@ class GPU:
         addresses = self.backend.heap_allocate(_threads(threads), size, in_order)
         self._backend.heap_exists = True
         blocks = [Block(address, size, HEAP, 0, next(_serial_numbers)) for address in addresses]
-        self._allocated |= {block.serial: (block, None) for block in blocks}
+        self._allocated |= {block.serial: block for block in blocks}
         return blocks
 
     def plan_fft(self, length: int, batch: int, keep: bool = False) -> int:
@@ -341,6 +344,8 @@ class GPU:
     def _class(self, choice: Choice | None) -> type[Allocator]:
         if choice not in self._classes:
             kind = allocator_class(self.allocator if choice is None else choice)
+            if any(kind.name == other.name and kind is not other for other in self._classes.values()):
+                raise InputError(f"two allocators have the name {kind.name}: give each class its own `name`")
             self.backend.require(kind)
             self._classes[choice] = kind
         return self._classes[choice]
@@ -355,7 +360,7 @@ class GPU:
                 if isinstance(value := getattr(kind, name), list | dict | set) and not name.startswith("__"):
                     setattr(instance, name, deepcopy(value))
             kind.__init__(instance)
-        self._instances[kind] = instance
+        self._instances[kind.name] = instance
         return instance
 
 

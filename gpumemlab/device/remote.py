@@ -10,13 +10,14 @@ from contextlib import ExitStack, suppress
 from functools import wraps
 from inspect import isfunction
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, cast
 
 from pydantic import PositiveFloat
 
 from ..model.errors import InputError, RunError, Skipped
 from ..model.schema import Schema
 from ..model.trace import Trace
+from .backends.base import Startup
 from .devices import DeviceInfo, resolve
 from .handle import GPU, Block
 from .probes import heap
@@ -65,7 +66,7 @@ class RemoteGPU(GPU):
             self._worker = session.open_worker()
             stack.pop_all()
         self._began = time.perf_counter()
-        self.startup: Any = session.startup
+        self.startup = cast(Startup, session.startup)
         self.total_bytes = self.startup.total_bytes
         return self
 

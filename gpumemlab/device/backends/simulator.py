@@ -114,7 +114,7 @@ class Simulator(Backend):
         self._memory.map(size)
 
 
-class _SimulatedAllocator(Allocator):
+class _SimulatedAllocator(Allocator, has_model=True):
     def __init__(self, simulator: Simulator, pool: Pool) -> None:
         self._simulator, self._pool = simulator, pool
 

@@ -31,10 +31,13 @@ def take_largest(scope: Any, page: int = 2 * MiB) -> Largest:
         with scope.scope(scope.allocator, checked=False) as trial:  # so that a pool keeps nothing from try to try
             return bool(trial.try_allocate(size))
 
+    def search() -> int:
+        pages = largest(fits, guess=free, step=page)
+        return pages + largest(lambda rest: fits(pages + rest), limit=page)
+
     free = scope.free_memory()
     for _ in range(ATTEMPTS):
-        pages = largest(fits, guess=free, step=page)
-        size = pages + largest(lambda rest, pages=pages: fits(pages + rest), limit=page)
+        size = search()
         tries = len(tried)
         # A driver now and then refuses what it gives a moment later, and another process may come and go.
         confirmed = not fits(size + 1) and scope.free_memory() >= free
