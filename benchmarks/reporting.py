@@ -17,7 +17,10 @@ import gpumemlab
 from gpumemlab.experiments import NAMES
 from gpumemlab.results.results import Bundle
 
-NOTEBOOK_BYTES = 150_000
+# As large as an executed notebook's page: 20 kB of markup to scrub, and 130 kB of pictures.
+NOTEBOOK = (
+    b'<span class="n">size</span> = a / b\n' * 550 + b'<img src="data:image/png;base64,' + b"iV/B" * 32_500 + b'">'
+)
 AXES = {
     "allocation-sweep": ("small_size", "small_count"),
     "device-heap": ("block_size", "threads"),
@@ -42,7 +45,7 @@ def save(model, out, gpu, chance, **parameters):
         "parameters": record.parameters | parameters,
         "findings": varied(record.findings, chance),
     }
-    Bundle(record.model_copy(update=changes), {**model.files, "notebook.html": b" " * NOTEBOOK_BYTES}).save(out)
+    Bundle(record.model_copy(update=changes), {**model.files, "notebook.html": NOTEBOOK}).save(out)
 
 
 def sweep(models, out, names, gpus, values):

@@ -30,6 +30,7 @@ def test_two_axes_give_a_panel_for_each_value_and_a_line_for_each_gpu(tmp_path):
         "cost rises with count: 1 KiB to 200 MiB",
     ]
     picture = curve.plot("cost_bytes", "size")
+    assert curve.plot("cost", "size").alt == picture.alt
     assert list(picture.axes[0].lines[0].get_xdata()) == [1 << 10, 1 << 16, 1 << 20]
     assert lines(picture)[1] == [[10 << 10, 10 << 16, 10 << 20], [20 << 10, 20 << 16, 20 << 20]]
     assert {"count 10", "Card B (simulated)", "mine · seed 7", "64 KiB"} <= set(texts(picture))

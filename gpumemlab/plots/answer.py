@@ -54,34 +54,29 @@ class Answer:
         """The rows of the first table, with sizes in bytes."""
         from pandas import DataFrame
 
-        tables = self._parts()[1]
-        return DataFrame(tables[0].rows if tables else [])
-
-    def _parts(self) -> tuple[list[str], list[Table], list[str], list[str]]:  # until every answer has a verdict
-        old_tables = [Table(rows) for rows in self.listings()]
-        if type(self).sentences is not Answer.sentences:
-            return self.sentences(), old_tables, [], []
-        return self.verdict(), self.tables() or old_tables, self.advice(), self.caveats()
-
-    def listings(self) -> list[list[Row]]:  # until every answer has tables
-        return []
+        return DataFrame(next((table.rows for table in self.tables()), []))
 
     def html(self) -> Html:
         """The whole answer, to put in a page or in another answer."""
-        verdict, tables, advice, caveats = self._parts()
         return markup.joined(
-            markup.paragraphs(verdict),
+            markup.paragraphs(self.verdict()),
             self.figure(),
-            *map(markup.table, tables),
-            markup.paragraphs(advice),
+            *map(markup.table, self.tables()),
+            markup.paragraphs(self.advice()),
             markup.code(self.snippet()),
-            markup.paragraphs(caveats),
+            markup.paragraphs(self.caveats()),
         )
 
     def _repr_html_(self) -> str:
         return self.html()._repr_html_()
 
     def __repr__(self) -> str:
-        verdict, tables, advice, caveats = self._parts()
-        parts = ["\n".join(verdict), *map(str, tables), "\n".join(advice), self.snippet(), "\n".join(caveats)]
+        lines = "\n".join
+        parts = [
+            lines(self.verdict()),
+            *map(str, self.tables()),
+            lines(self.advice()),
+            self.snippet(),
+            lines(self.caveats()),
+        ]
         return "\n\n".join(filter(None, parts))

@@ -9,7 +9,7 @@ import math
 import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
-from itertools import cycle
+from itertools import chain, cycle
 from typing import TYPE_CHECKING, Any
 
 from ..model.sizes import ceil_div, format_size
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 HEIGHT = 4.2  # of a plot, in inches
 MARKERS = "os^Dvx+<>"
 TITLE_COLUMNS = 64
-MOST_LOG_TICKS = 8
+LOG_BASES = 2, 4, 32, 1024  # whose powers include 1 KiB, 1 MiB and 1 GiB
 GROUP_GAP = 0.6  # between groups of bars, in bars
 Series = Mapping[str, Mapping[str, float]]  # by series, then by category
 
@@ -55,26 +55,19 @@ def add_legend(ax: Axes, **options: Any) -> None:
 
 def byte_axis(ax: Axes, which: str, log: bool = False, ticks: int = 7) -> None:
     """Put the ticks on round binary sizes. Call it after drawing."""
+    from matplotlib.ticker import LogLocator, MultipleLocator
+
     axis = getattr(ax, f"{which}axis")
     if log:
         ax.set(**{f"{which}scale": "log"})
     low, high = sorted(axis.get_view_interval())
-    axis.set_ticks(_powers_of_two(low, high) if log else _round_steps(low, high, ticks))
+    if log and high > 2 * low:
+        base = next((base for base in LOG_BASES if math.log(high / low, base) <= ticks), LOG_BASES[-1])
+        axis.set_major_locator(LogLocator(base, numticks=99))
+    else:
+        axis.set_major_locator(MultipleLocator(2 ** math.ceil(math.log2(max((high - low) / ticks, 1)))))
     axis.set_ticks([], minor=True)
     axis.set_major_formatter(lambda value, position: format_size(value))
-
-
-def _powers_of_two(low: float, high: float) -> list[float]:
-    first, last = max(0, math.ceil(math.log2(low))), math.floor(math.log2(high))
-    if first > last:  # the axis lies between two of them
-        return [round(math.sqrt(low * high))]
-    step = next(step for step in (1, 2, 5, 10) if (last - first) / step < MOST_LOG_TICKS)
-    return [2**power for power in range(first, last + 1) if power % step == 0]
-
-
-def _round_steps(low: float, high: float, most: int) -> list[float]:
-    step = 2 ** math.ceil(math.log2(max((high - low) / most, 1)))
-    return [step * number for number in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
 def share_axis(ax: Axes, which: str = "y") -> None:
@@ -91,21 +84,22 @@ def grouped_bars(
     places: dict[str, dict[str, float]] = {name: {} for name in series}
     middles = {}
     top = 0.0
-    for category in dict.fromkeys(category for values in series.values() for category in values):
-        present = [name for name, values in series.items() if category in values]
+    for category in dict.fromkeys(chain(*series.values())):
+        present = [name for name in series if category in series[name]]
         for index, name in enumerate(present):
             places[name][category] = top + index
         middles[category] = top + (len(present) - 1) / 2
         top += len(present) + GROUP_GAP
     for (name, values), colour in zip(series.items(), cycle(colours)):
-        lengths = [values[category] for category in places[name]]
-        bars = ax.barh(list(places[name].values()), lengths, 0.9, color=colour, label=name)
+        bars = ax.barh(
+            [places[name][category] for category in values], list(values.values()), 0.9, color=colour, label=name
+        )
         ax.bar_label(bars, fmt=label, padding=3, fontsize=8)
-    ends = [0, *(value for values in series.values() for value in values.values())]
-    margin = 0.2 * (max(ends) - min(ends)) or 1  # for the figures
-    left = min(ends) - margin if min(ends) < 0 else 0
-    ax.set_yticks(list(middles.values()), list(middles))
-    ax.set(xlim=(left, max(ends) + margin), ylim=(top - GROUP_GAP, -1))
+    ax.margins(x=0.2)  # for the figures
+    if not any(bar.get_width() for bar in ax.patches):
+        ax.set_xlim(0, 1)
+    ax.set_yticks(list(middles.values()), middles)
+    ax.set_ylim(top - GROUP_GAP, -1)
 
 
 def bars_height(bars: int) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from base64 import b64encode
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cache
 from itertools import cycle
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..model.sizes import exact_size, format_size
 from .colours import GREY, PALE, RED, SERIES
-from .text import MOST_ROWS, Table, cell, counted, heading, percent
+from .text import Table, cell, counted, heading, percent
 
 if TYPE_CHECKING:
     import jinja2
@@ -72,18 +72,16 @@ def image(png: bytes, alt: str) -> Html:
     return render("image", data=b64encode(png).decode(), alt=alt)
 
 
-def table(table: Table | Sequence[Mapping[str, Any]], most: int = MOST_ROWS) -> Html:
-    if not isinstance(table, Table):  # until its callers give a Table
-        table = Table(table, most=most)
+def table(table: Table) -> Html:
     return render("table", table=table)
 
 
-def bar(parts: Mapping[str, int], title: str = "", scale: int = 0, colours: Mapping[str, str] = FIXED_COLOURS) -> Html:
+def bar(parts: Mapping[str, int], title: str = "", scale: int = 0) -> Html:
     """One stacked bar and its key. `scale` is the size that fills the width; by default the parts do."""
-    spare_colours = cycle(colour for colour in SERIES if colour not in colours.values())
+    spare_colours = cycle(colour for colour in SERIES if colour not in FIXED_COLOURS.values())
     boxes = []
     for name, size in parts.items():
-        colour = colours.get(name) or next(spare_colours)
+        colour = FIXED_COLOURS.get(name) or next(spare_colours)
         if size > 0:
             boxes.append({"name": name, "size": size, "colour": colour})
     shown_bytes = sum(size for size in parts.values() if size > 0)

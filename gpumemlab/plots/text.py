@@ -19,12 +19,11 @@ def counted(count: int, noun: str) -> str:
 
 def percent(share: float) -> str:
     """A share of 1 as `72%`. Near 0 and 100% it has a decimal, so that a little is not read as none or all."""
-    is_near_an_end = 0 < abs(share) < 0.01 or 0.99 < share < 1
     if 0.999 < share < 1:
         return ">99.9%"
     if 0 < share < 0.001:
         return "<0.1%"
-    return f"{share:.1%}" if is_near_an_end else f"{share:.0%}"
+    return f"{share:.1%}" if 0 < abs(share) < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
 
 
 def heading(column: str) -> str:
@@ -98,7 +97,3 @@ class Table:
         indent = "  " if self.title else ""
         lines = [indent + line.rstrip() for line in grid.splitlines()]
         return "\n".join(filter(None, [self.title, *lines, *self.footer]))
-
-
-def text_table(rows: Sequence[Mapping[str, Any]], most: int = MOST_ROWS) -> str:  # until its callers use Table
-    return str(Table(rows, most=most))

@@ -115,7 +115,9 @@ class Curve(Answer):
         """Draw one finding against one axis, by default the first of each, as a matplotlib figure.
 
         For findings nested by allocator, `"waste"` gives a line for each allocator, and `"torch.waste"` just the one.
+        The ending `_bytes` may be left out.
         """
+        finding = next((name for name in self.study.quantities.values() if heading(name) == finding), finding)
         if finding and all(part_of(name, finding) is None for name in self.findings):
             raise unknown("finding", finding, self.findings)
         if axis and axis not in self.axes:

@@ -26,7 +26,6 @@ from ..results.results import (
     is_site,
     read_all,
     read_record,
-    result_folders,
     site_copies,
 )
 from .pages import INDEX, STANDALONE, Pages
@@ -128,15 +127,13 @@ def _remove(files: list[Path]) -> None:
 
 def _run_id(name: str, sources: list[str | Path], dropped: set[str]) -> str:
     """Find the run that is named by its id, the start of that, or its result's folder."""
-    ids = {}
-    for source in sources:
-        for folder in result_folders(source):
-            with suppress(InputError):
-                ids[folder.resolve()] = read_record(folder).id
-    path = Path(name).expanduser().resolve()
-    matches = {run_id for folder, run_id in ids.items() if folder == path or folder.name == name}
+    path = Path(name).expanduser()
+    if (path / RECORD).is_file():
+        return read_record(path).id
+    folder_names = {bundle.record.id: bundle.folder and bundle.folder.name for bundle in read_all(sources, [])}
+    matches = {run_id for run_id, folder_name in folder_names.items() if folder_name == name}
     if len(name) >= SHORTEST_ID:
-        matches |= {run_id for run_id in [*ids.values(), *dropped] if run_id.startswith(name.lower())}
+        matches |= {run_id for run_id in [*folder_names, *dropped] if run_id.startswith(name.lower())}
     if len(matches) != 1:
         raise InputError(
             f"cannot drop {name!r}, which names {counted(len(matches), 'run')}: "

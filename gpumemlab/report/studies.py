@@ -23,6 +23,12 @@ NO_EFFECT = {"label", "timeout", "allow_fill", "device", "out"}  # parameters th
 BEST_FIRST = ["ok", "partial", "skipped", "failed"]
 UNITS = ("_bytes", "share", "seconds")
 MOST_FINDINGS_IN_A_LINE = 4
+PLAIN_NAMES = {
+    "granule_bytes": "granularity",
+    "least_heap_bytes": "minimum heap",
+    "failed_at_default": "failures at the default heap",
+    "card_bytes": "total memory",
+}
 
 
 @dataclass(eq=False)
@@ -198,7 +204,7 @@ def part_of(finding: str, quantity: str) -> str | None:
 
 
 def finding_name(name: str) -> str:
-    return ": ".join(map(heading, name.split(".")))
+    return ": ".join(PLAIN_NAMES.get(part) or heading(part) for part in name.split("."))
 
 
 finding_text = cell
