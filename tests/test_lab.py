@@ -6,14 +6,21 @@ import subprocess
 import urllib.error
 import urllib.request
 
+import nbformat
 import pytest
-from support import CHROMIUM, all_gone, family, needs_browser, start, wait_for
+from support import CHROMIUM, MINE, all_gone, family, needs_browser, start, wait_for, write_notebook
+
+import gpumemlab
 
 
 @pytest.fixture
 def lab(tmp_path):
     folders = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("RUNTIME", "CONFIG", "DATA")}
-    offline = "--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate"
+    offline = (
+        "--LabApp.extension_manager=readonly",
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+    )
     words = (
         "lab",
         tmp_path / "my lab é",
@@ -74,3 +81,42 @@ def test_open_slide_run_and_cancel(lab):
         button("Cancel").click()
         expect(page.get_by_text("cancelled")).to_be_visible()
         assert workers and all_gone(workers)
+
+
+@needs_browser
+def test_the_terminal_a_reports_links_and_a_renamed_notebook(lab, tmp_path):
+    from playwright.sync_api import expect, sync_playwright
+
+    home = tmp_path / "my lab é"
+    notebook = nbformat.read(write_notebook(home / "copy.ipynb", *MINE), 4)
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, home / "copy.ipynb")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        page = browser.new_page()
+        page.goto(f"{lab.info['url']}lab/tree/copy.ipynb?token={lab.info['token']}")
+        idle = "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
+        page.wait_for_function(idle, timeout=90_000)
+        page.evaluate("jupyterapp.shell.currentWidget.context.rename('renamed.ipynb')")
+        page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells').then(() => 0)")
+        assert list(gpumemlab.load_results(home / "results")["runs"].experiment) == ["renamed"]
+
+        page.evaluate("jupyterapp.commands.execute('terminal:create-new').then(() => 0)")
+        page.wait_for_function("jupyterapp.shell.currentWidget.content.session?.connectionStatus == 'connected'")
+        page.locator(".jp-Terminal").click()
+        page.keyboard.type("gpumemlab report results; echo $? > status\n")
+        assert wait_for(lambda: "".join(path.read_text() for path in home.glob("status"))) == "0\n"
+
+        page.evaluate(
+            "jupyterapp.commands.execute('docmanager:open', {path: 'results/report/index.html'}).then(() => 0)"
+        )
+        viewer = page.frame_locator(".jp-HTMLViewer iframe")
+        for link in 'a[href^="runs/"]', 'a[href="../../index.html"]':  # the second is on a page that Jupyter served
+            with page.expect_response(lambda response: response.request.is_navigation_request()) as followed:
+                viewer.locator(link).first.click()
+            assert followed.value.ok and "/files/results/report/" in followed.value.url
+
+        stranger = browser.new_page()
+        stranger.goto(f"{lab.info['url']}files/results/report/index.html")
+        assert "/login" in stranger.url

@@ -85,9 +85,8 @@ class Notebook:
 
     def code_cell_number(self, executed_index: int) -> int:
         """Count the code cells up to a cell of the executed notebook, without the one that papermill adds."""
-        follows_the_added_cell = any(map(_sets_parameters, self.cells[:executed_index]))
-        so_far = self.cells[: executed_index if follows_the_added_cell else executed_index + 1]
-        return sum(cell["cell_type"] == "code" for cell in so_far)
+        added = any(map(_sets_parameters, self.cells[:executed_index]))
+        return sum(cell["cell_type"] == "code" for cell in self.cells[: executed_index + 1 - added])
 
 
 def unknown_parameter(key: str, known: Iterable[str]) -> InputError:

@@ -1,1 +1,1 @@
-"""Results, profiles and the user's input files on disk."""
+"""Results and profiles on disk."""

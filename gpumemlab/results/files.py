@@ -19,14 +19,14 @@ PARTIAL = ".partial-"
 
 
 def home_folder() -> Path:
-    """Where stored profiles and the built tracer are kept."""
+    """Find the folder for stored profiles and the built tracer."""
     return Path(os.environ.get("GPUMEMLAB_HOME") or Path.home() / ".gpumemlab")
 
 
 def writable_folder(path: str | Path) -> Path:
     """Make the folder and prove that it takes a file, before any work is done for it."""
     folder = Path(path).expanduser().absolute()
-    probe = _partial(folder / "probe")
+    probe = folder / new_name(PARTIAL)
     try:
         write_file(probe, ".")
     except (OSError, ValueError) as error:
@@ -54,14 +54,10 @@ def new_name(stem: str) -> str:
     return f"{stem}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
 
 
-def _partial(path: Path) -> Path:
-    return path.with_name(PARTIAL + secrets.token_hex(6))
-
-
 @contextmanager
 def _staged(path: Path) -> Iterator[Path]:
-    """A hidden name beside `path` to build under. It takes that name at the end, or is removed."""
-    partial = _partial(path)
+    """Give a hidden name to build under. What is built there becomes `path` at the end, or is removed."""
+    partial = path.with_name(PARTIAL + secrets.token_hex(6))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -69,11 +65,9 @@ def _staged(path: Path) -> Iterator[Path]:
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
+        shutil.rmtree(partial, ignore_errors=True)
         with suppress(OSError):
-            if partial.is_dir():
-                shutil.rmtree(partial)
-            else:
-                partial.unlink()
+            partial.unlink()
 
 
 def write_file(path: Path, content: bytes | str) -> None:
@@ -82,7 +76,7 @@ def write_file(path: Path, content: bytes | str) -> None:
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> Path:
-    """A new folder; one that holds something is never replaced."""
+    """Write a new folder. One that holds something is never replaced."""
     with _staged(path) as partial:
         partial.mkdir()
         for name, content in files.items():
@@ -91,22 +85,20 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> Path:
 
 
 def csv_bytes(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
-    """One line a row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Write a line for each row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_inert(str(name)) for name in header)
-    writer.writerows([_inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in [header, *rows])
     return text.getvalue().encode()
 
 
 def table_csv(rows: Sequence[Mapping[str, object]], **constants: object) -> bytes:
-    """Each value under its own key's column, and `constants` in every row."""
+    """Write each value under its key's column, and `constants` in every row."""
     columns = list(dict.fromkeys(column for row in rows for column in row if column not in constants))
     return csv_bytes([*columns, *constants], ([*map(row.get, columns), *constants.values()] for row in rows))
 
 
-def _inert(cell: str) -> str:
-    if cell.isalnum():
+def _inert(cell: object) -> object:
+    if not isinstance(cell, str):
         return cell
     cell = " ".join(cell.split())
     return "'" + cell if cell.startswith(("=", "+", "-", "@")) else cell

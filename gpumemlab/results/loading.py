@@ -13,11 +13,11 @@ from .results import Bundle, dropped_runs, flatten, read_all
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-DETAILS = {"experiment", "status", "reason", "started", "parameters", "findings"}
+DETAILS = {"experiment", "status", "reason", "started", "repeat", "parameters", "findings"}
 
 
 def readable_results(folders: Sequence[str | Path]) -> Iterator[Bundle]:
-    """All but the dropped ones. A damaged result is named in a warning."""
+    """Read all results but the dropped ones. A damaged result is named in a warning."""
     damaged: list[str] = []
     yield from read_all(folders, damaged, without=dropped_runs(folders))
     for problem in damaged:
@@ -25,7 +25,7 @@ def readable_results(folders: Sequence[str | Path]) -> Iterator[Bundle]:
 
 
 def load_results(*folders: str | Path) -> dict[str, DataFrame]:
-    """One tidy DataFrame per table, named `EXPERIMENT.TABLE`, and `runs` with every run's parameters and findings.
+    """Load a DataFrame for each table, named `EXPERIMENT.TABLE`, and `runs` with each run's parameters and findings.
 
     The `run` column joins them. A damaged result is named in a warning and left out.
     """

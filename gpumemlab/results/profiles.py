@@ -17,7 +17,7 @@ def profile_path(uuid: str | None, driver: str | None) -> Path:
 
 
 def stored_profile(uuid: str | None, driver: str | None) -> Profile | None:
-    """None too where the file is damaged: all that it held can be measured again."""
+    """Read a GPU's profile. A damaged file counts as none, since all that it held can be measured again."""
     try:
         return Profile.load(profile_path(uuid, driver))
     except InputError:
@@ -39,7 +39,7 @@ def keep_profile(profile: Profile, whole: bool = False) -> Profile:
 
 
 def _replacing(stored: Profile, whole: Profile) -> Profile:
-    """Only what a full run leaves out is kept: the allocators and FFTs that someone asked for by name."""
+    """Keep of the stored profile only what a full run leaves out: the allocators and FFTs asked for by name."""
     by_name = {
         "allocators": stored.allocators | whole.allocators,
         "fft_work_bytes": stored.fft_work_bytes | whole.fft_work_bytes,
@@ -48,8 +48,8 @@ def _replacing(stored: Profile, whole: Profile) -> Profile:
 
 
 def _adding(stored: Profile, part: Profile) -> Profile:
-    # The emptiest that the GPU has been seen is what a trace is held against.
+    # Predictions are for the GPU at the emptiest that it has been seen.
     newer: dict[str, Any] = {"free_bytes": max(stored.free_bytes, part.free_bytes)}
-    if part.devices > 1:  # it has just compared the GPUs, perhaps after the cure for mirroring
+    if part.devices > 1:  # it has just compared the GPUs, perhaps after the fix for mirroring
         newer |= {"devices": part.devices, "mirrored": part.mirrored}
     return Profile.merged([stored, part]).model_copy(update=newer)

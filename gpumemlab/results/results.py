@@ -55,7 +55,7 @@ class Provenance(Schema):
     driver: str | None = None
     cuda: str | None = None
     cupy: str | None = None
-    basis: str | None = Field(default=None, description="what a simulated device's profile rests on")
+    basis: str | None = None  # what a simulated device's profile rests on
     os: str = Field(default_factory=lambda: f"{platform.system()} {platform.machine()}")
     python: str = Field(default_factory=platform.python_version)
     gpumemlab: str = __version__
@@ -70,23 +70,23 @@ class Record(Schema):
     simulated: bool
     status: Literal["ok", "partial", "skipped", "failed"]  # partial: it has findings, but its main step was skipped
     reason: str = ""
-    error: str = Field(default="", description="the type of the exception whose private text is in `reason`")
-    cell: int | None = Field(default=None, description="the code cell that raised it, counted from 1")
+    error: str = ""  # the type of the exception whose private text is in `reason`
+    cell: int | None = None  # the code cell that raised it, counted from 1
     parameters: dict[str, Any] = {}
     findings: dict[str, Any] = {}
     summary: list[str] = []
     advice: list[str] = []
     code: str = ""
-    skipped: dict[str, str] = Field(default={}, description="steps that were left out, with the reasons")
-    tables: dict[Word, int] = Field(default={}, description="how many rows each has")
-    plots: dict[Word, str] = Field(default={}, description="each one's alt text")
+    skipped: dict[str, str] = {}  # steps that were left out, with the reasons
+    tables: dict[Word, int] = {}  # how many rows each has
+    plots: dict[Word, str] = {}  # each one's alt text
     profile: Profile | None = None
     provenance: Provenance
     started: str = Field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="milliseconds"))
     seconds: float = 0
-    key: str = Field(default="", description="what a sweep knows this run by")
-    notebook: str = Field(default="", description="a digest of the source of a user's notebook")
-    repeat: int = Field(default=0, description="which of a sweep's repeats it is, counted from 0")
+    key: str = ""  # what a sweep knows this run by
+    notebook: str = ""  # a digest of the source of a user's notebook
+    repeat: int = 0  # which of a sweep's repeats it is, counted from 0
 
     @property
     def origin(self) -> str:
@@ -94,19 +94,19 @@ class Record(Schema):
 
     @property
     def has_findings(self) -> bool:
-        """Whatever a failed run left behind is not to be trusted."""
+        """Tell whether its findings count. Whatever a failed run left behind is not to be trusted."""
         return self.status in ("ok", "partial")
 
     @property
     def public_reason(self) -> str:
-        """The reason without an exception's text, which may hold anything that the program knew."""
+        """Give the reason without an exception's text, which may hold anything that the program knew."""
         if self.error and self.cell:
             return f"{self.error} in cell {self.cell}"
         return self.error or self.reason
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The parameters that all repeats of this run share: each repeat adds its number to the seed."""
+        """Give the parameters that all repeats of this run share: each repeat adds its number to the seed."""
         seed = self.parameters.get("seed")
         return self.parameters | ({"seed": seed - self.repeat} if isinstance(seed, int) else {})
 
@@ -121,7 +121,7 @@ class Record(Schema):
         return json.dumps(data, indent=1, ensure_ascii=False).encode() + b"\n"
 
     def lines(self) -> list[str]:
-        """A heading that says whether it was measured, the findings, and the skipped steps by reason."""
+        """Write a heading that says whether it was measured, then the summary and the skipped steps."""
         lines = [f"{self.experiment} on {self.provenance.gpu} ({self.origin})"]
         if self.status != "ok":
             lines.append(f"{self.status.capitalize()}: {self.reason}.")
@@ -151,7 +151,7 @@ class Bundle:
 
 
 def with_whole_numbers(table: pandas.DataFrame) -> pandas.DataFrame:
-    """pandas reads a column of sizes as fractions as soon as it has a gap."""
+    """Keep sizes as integers: pandas reads a column as fractions as soon as it has a gap."""
     fractional = table.select_dtypes("float")
     sizes = [name for name in fractional if name.endswith(("_bytes", "_index"))]
     return table.astype({name: "Int64" for name in sizes if (table[name].dropna() % 1 == 0).all()})
@@ -183,14 +183,16 @@ def _migrated(record: Record) -> Record:
 
 
 def read_bundle(folder: Path) -> Bundle:
-    """Raises InputError where a file is missing or cut off."""
+    """Read a whole result. A file that is missing or cut off is an InputError."""
     record = read_record(folder)
-    files = {name: read_bytes(folder / name, MAX_FILE_BYTES) for name in record.file_names}
-    for name, rows in record.tables.items():
-        files[f"{name}.csv"] = as_written(files[f"{name}.csv"], rows, folder / f"{name}.csv")
-    for name in record.plots:
-        if b"IEND" not in files[f"{name}.png"][-12:]:
-            raise InputError(f"{folder / name}.png is not a whole picture")
+    files = {}
+    for path in map(folder.joinpath, record.file_names):
+        content = read_bytes(path, MAX_FILE_BYTES)
+        if path.suffix == ".csv":
+            content = as_written(content, record.tables[path.stem], path)
+        elif b"IEND" not in content[-12:]:
+            raise InputError(f"{path} is not a whole picture")
+        files[path.name] = content
     return Bundle(record, files, folder)
 
 
@@ -207,19 +209,19 @@ def is_site(folder: Path) -> bool:
 
 
 def site_copies(site: Path) -> list[Path]:
-    """The results that a site has copied. Whatever else lies under its `runs` is the user's."""
+    """List the results that a site has copied. Whatever else lies under its `runs` is the user's."""
     return [folder for folder in sorted(site.glob("runs/*")) if is_site(folder)] if is_site(site) else []
 
 
 def dropped_runs(folders: Iterable[str | Path]) -> set[str]:
-    """The ids that were dropped from these sites, or from these folders' own reports."""
+    """Find the ids that were dropped from these sites, or from these folders' own reports."""
     roots = [Path(folder).expanduser() for folder in folders]
     sites = [*roots, *(root / "report" for root in roots)]
     return {mark.stem for site in sites for mark in site.glob(f"runs/*{DROPPED}")}
 
 
 def result_folders(root: str | Path) -> Iterator[Path]:
-    """Every result under a folder. A site's copies count only where that site is the folder, and come last."""
+    """Find every result under a folder. A site's copies count only where that site is the folder, and come last."""
     root = Path(root).expanduser()
     if not root.is_dir():
         raise InputError(f"{root} is not a folder of results")
@@ -227,14 +229,13 @@ def result_folders(root: str | Path) -> Iterator[Path]:
         parent = Path(path)
         if RECORD in files:
             yield parent
-        holds_copies = parent != root and parent.name == "runs"
-        left_out = {copy.name for copy in site_copies(parent.parent)} if holds_copies else set()
-        folders[:] = sorted(name for name in folders if not name.startswith(PARTIAL) and name not in left_out)
+        copies = set(site_copies(parent.parent)) if parent != root and parent.name == "runs" else ()
+        folders[:] = sorted(name for name in folders if not name.startswith(PARTIAL) and parent / name not in copies)
     yield from site_copies(root)
 
 
 def read_all(roots: Iterable[str | Path], damaged: list[str], without: Iterable[str] = ()) -> Iterator[Bundle]:
-    """Each result once, however often it was copied, but not the ids in `without`.
+    """Read each result once, however often it was copied, but not the ids in `without`.
 
     What cannot be read is named in `damaged`.
     """
@@ -254,7 +255,7 @@ def read_all(roots: Iterable[str | Path], damaged: list[str], without: Iterable[
 
 
 def flatten(findings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested findings under dotted names."""
+    """Put nested findings under dotted names."""
     flat: dict[str, Any] = {}
     for name, value in findings.items():
         if isinstance(value, dict):
