@@ -112,10 +112,14 @@ def test_the_terminal_a_reports_links_and_a_renamed_notebook(lab, tmp_path):
             "jupyterapp.commands.execute('docmanager:open', {path: 'results/report/index.html'}).then(() => 0)"
         )
         viewer = page.frame_locator(".jp-HTMLViewer iframe")
-        for link in 'a[href^="runs/"]', 'a[href="../../index.html"]':  # the second is on a page that Jupyter served
-            with page.expect_response(lambda response: response.request.is_navigation_request()) as followed:
+        # The second link is on a page that Jupyter served, rather than the viewer.
+        for link, url in (
+            ('a[href^="runs/"]', "**/runs/*/index.html"),
+            ('a[href="../../index.html"]', "**/report/index.html"),
+        ):
+            with page.expect_response(url) as followed:
                 viewer.locator(link).first.click()
-            assert followed.value.ok and "/files/results/report/" in followed.value.url
+            assert followed.value.status == 200
 
         stranger = browser.new_page()
         stranger.goto(f"{lab.info['url']}files/results/report/index.html")
