@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DATA, H100
 
-from gpumemlab.device.targets import resolve
+from gpumemlab.device.devices import resolve
 from gpumemlab.model.errors import InputError, OutOfMemory
 from gpumemlab.model.layout import layout_of
 from gpumemlab.model.packing import pack

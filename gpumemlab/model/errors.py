@@ -36,12 +36,12 @@ class Cancelled(Exception):
 class OutOfMemory(Explained, MemoryError):
     """A failed allocation."""
 
-    def __init__(self, requested_bytes: int) -> None:
+    def __init__(self, requested_bytes: int = 0) -> None:
         super().__init__(requested_bytes)
         self.requested_bytes = requested_bytes
 
     def __str__(self) -> str:
-        return f"out of memory allocating {self.requested_bytes:,} B"
+        return f"out of memory allocating {self.requested_bytes:,} B" if self.requested_bytes else "out of memory"
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:

@@ -72,5 +72,3 @@ class HeapRules(Schema):
         chunks, rest = self._split(limit, self._chunk(slot))
         loose = min(rest // slot, self.slots_per_chunk)
         return chunks * self.slots_per_chunk + loose, rest - loose * slot
-
-    least_limit = minimum_limit  # OLD NAME

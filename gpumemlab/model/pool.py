@@ -318,9 +318,3 @@ def build_pool(allocators: Mapping[str, Rules], name: str, memory: DeviceMemory,
     if rules.draws_on_malloc:
         return SegmentPool(rules, memory, malloc or SegmentPool(malloc_rules(allocators, name), memory))
     return {"pages": SegmentPool, "range": RangePool, "expandable": ExpandablePool}[rules.kind](rules, memory)
-
-
-# OLD NAMES: these go once nothing uses them.
-Card = DeviceMemory
-DeviceMemory.room = property(lambda self: self.free)
-Pool.held_bytes = Pool.reserved_bytes

@@ -255,9 +255,3 @@ class _Player:
         if pool.rules.draws_on_malloc:
             self.played.malloc = self.allocators["malloc"]
         return pool
-
-
-# OLD NAMES: these go once nothing uses them.
-least_memory = minimum_memory
-Replay.held = property(lambda self: self.block_bytes)
-Replay.refused = property(lambda self: self.failure)

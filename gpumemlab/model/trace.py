@@ -187,20 +187,3 @@ def random_trace(seed: int, events: int, largest: int, budget: int, smallest: in
             trace.allocate(block, size)
             requested += size
     return trace
-
-
-# OLD NAMES: these go once nothing uses them.
-Refusal = FailedAllocation
-Trace.refuse = Trace.fail
-Trace.refused = property(lambda self: self.failures, lambda self, value: setattr(self, "failures", value))
-Trace.live = property(lambda self: self.unfreed)
-Trace.let_go = property(lambda self: self.free_requested)
-_init = Trace.__init__
-Trace.__init__ = lambda self, *args, **named: _init(
-    self,
-    *args,
-    **{
-        {"refused": "failures", "let_go": "free_requested"}.get(k, k): v
-        for k, v in sorted(named.items(), key=lambda kv: kv[0] in ("refused", "let_go"))
-    },
-)

@@ -52,17 +52,8 @@ def blamed_frame(frames: Sequence[Frame]) -> Frame | None:
     return in_library
 
 
-def is_the_users(filename: str) -> bool:
-    return owner(filename) == USER
-
-
 def is_backward(where: str) -> bool:
     return where.startswith(BACKWARD)
-
-
-def is_in_a_model(frames: Sequence[Frame]) -> bool:
-    """Whether the stack passes through the call of a torch.nn.Module."""
-    return any(frame["name"] == "_call_impl" for frame in frames)
 
 
 @cache

@@ -1,3 +1,0 @@
-"""OLD NAMES."""
-
-from .schema import dashed, known_name  # noqa: F401

@@ -1,3 +1,0 @@
-"""OLD NAMES."""
-
-from .pytorch import ASYNC_BACKEND, VARIABLE, Settings  # noqa: F401

@@ -1,3 +1,0 @@
-"""OLD NAMES."""
-
-from .reading import read_yaml  # noqa: F401
