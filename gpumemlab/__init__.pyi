@@ -1,4 +1,5 @@
 from .device.allocators import Allocator as Allocator
+from .device.allocators import AsyncRetained as AsyncRetained
 from .device.handle import GPU as GPU
 from .device.handle import Block as Block
 from .device.handle import Run as Run
