@@ -14,7 +14,6 @@ from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
-from gpumemlab.programs.analyse.readers.snapshots import read_snapshot
 from gpumemlab.programs.analyse.readers.traces import read_trace, write_trace
 
 ALLOCATORS = with_pytorch({})
@@ -30,7 +29,7 @@ def seconds(function):
 
 def repeated(name, leak_bytes=0):
     """A real job over and over. With a leak the peak comes last, so no replay can stop early."""
-    job, trace = read_snapshot(JOBS / f"{name}.pickle.gz").trace, Trace()
+    job, trace = read_trace(JOBS / f"{name}.pickle.gz"), Trace()
     while len(trace) < EVENTS:
         for allocates, block in job.events():
             if allocates:

@@ -13,7 +13,7 @@ from gpumemlab.model.pytorch import Settings
 from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
-from gpumemlab.programs.analyse.readers.snapshots import ACCOUNT_KEY, parse_snapshots, read_snapshot
+from gpumemlab.programs.analyse.readers.snapshots import ACCOUNT_KEY, parse_snapshots, read_snapshots
 
 JOBS = DATA / "jobs"
 TRUTH = list(csv.DictReader((JOBS / "truth.csv").read_text().splitlines()))
@@ -27,7 +27,7 @@ def path(name):
 
 @cache
 def job(name):
-    return read_snapshot(path(name))
+    return read_snapshots(path(name))[0]
 
 
 def parse_snapshot(data):
@@ -114,15 +114,11 @@ def test_streams_pools_trims_and_steps_are_read():
     assert prefetch.forced_trims and not prefetch.trace.trims
 
 
-def test_the_gpu_with_the_highest_peak_is_chosen_unless_another_ran_out(tmp_path):
-    def fullest():
-        (tmp_path / "two.pickle").write_bytes(pickle.dumps(data))
-        return read_snapshot(tmp_path / "two.pickle")
-
-    data = {"segments": [segment(GiB, 2 * MiB), segment(100 * GiB, 70 * GiB, device=1)], "device_traces": [[], []]}
-    assert (fullest().gpu, fullest().has_history) == (1, False)
+def test_a_failure_alone_is_a_history_and_gives_the_memory_that_the_job_had():
+    data = {"segments": [segment(GiB, 2 * MiB)], "device_traces": [[]]}
+    assert not parse_snapshot(data).has_history
     data["device_traces"][0].append({"action": "oom", "size": GiB, "device_free": MiB})
-    assert (fullest().gpu, fullest().room_bytes) == (0, 3 * MiB)
+    assert (parse_snapshot(data).has_history, parse_snapshot(data).room_bytes) == (True, 3 * MiB)
 
 
 def test_a_workspace_that_was_asked_for_again_smaller_is_not_a_need():
@@ -202,4 +198,4 @@ def test_a_cut_snapshot_is_named(tmp_path, pack):
     content = pack(gzip.decompress(path("gpt-2-default").read_bytes()))
     (tmp_path / "cut.pickle").write_bytes(content[: len(content) // 2])
     with pytest.raises(InputError, match="cut.pickle.*(truncated|cut off|ended before)"):
-        read_snapshot(tmp_path / "cut.pickle")
+        read_snapshots(tmp_path / "cut.pickle")

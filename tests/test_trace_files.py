@@ -169,3 +169,5 @@ def test_a_trace_that_an_earlier_release_wrote_opens_whole(tmp_path):
     assert first.failures == [FailedAllocation(2, 1 << 40, "app.cu:13", "async", 7, 1234)]
     assert list(second.rows()) == [("alloc", "a", 9)] == list(read_trace(stored, gpu=3).rows())
     assert read_trace(stored) == first
+    write_traces(tmp_path / "again.csv", {0: first, 3: second})
+    assert (tmp_path / "again.csv").read_text() == stored.read_text()

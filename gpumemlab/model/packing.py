@@ -70,6 +70,11 @@ class _Gaps:
         return size, self._counts.pop(size)
 
 
+def _blocks_in(gap: int, size: int, unsplit: int) -> int:
+    """How many blocks a gap takes. The last one keeps a remainder of up to `unsplit`."""
+    return min(gap // size, max(1, ceil_div(gap - unsplit, size)))
+
+
 class _Packer:
     def __init__(self, rules: Rules, source: Callable[[int, int], object], gaps: Iterable[int] = ()) -> None:
         """`source(size, count)` gives the pool more segments or pages."""
@@ -91,7 +96,7 @@ class _Packer:
             if not available and self._straddles:
                 return self._extend_range(rules.page_for(size), size * count)
             gap = gap or rules.segment(size)
-            each = 1 if count == 1 else min(count, gap // size, max(1, ceil_div(gap - unsplit, size)))  # in one gap
+            each = 1 if count == 1 else min(count, _blocks_in(gap, size, unsplit))
             filled = count // each
             if not available:
                 self._reserve(gap, filled)

@@ -51,7 +51,7 @@ class Pool(ABC):
                 self._trim(large, self.rules.large_page if self.rules.straddles else 0)
 
     def _trim(self, free_list: FreeList, page: int) -> None:
-        """Give back what one free list can. No gap smaller than `page` can go."""
+        """Give back what one free list of a cache can. No gap smaller than `page` can go."""
         raise NotImplementedError
 
     def restore(self, start: int, size: int, free_list: FreeList) -> Span:
@@ -116,7 +116,8 @@ class SegmentPool(Pool):
             self._release(block)
 
     def restore(self, start: int, size: int, free_list: FreeList) -> Span:
-        self.give(gap := self._new_segment(size, free_list, start))
+        gap = self._new_segment(size, free_list, start)
+        self.give(gap)
         return gap
 
     def _grow(self, size: int, free_list: FreeList) -> Span:
@@ -180,7 +181,8 @@ class ExpandablePool(Pool):
         block = free_list.take(size)
         if block is not None and block.after in self._holes[free_list]:
             block = self._best_with_growth(block, free_list)
-        if block is not None and block.size >= self._limits(size)[1]:
+        _, too_large = self._limits(size)
+        if block is not None and block.size >= too_large:
             free_list.add(block)
             block = None
         block = block or self._grow(size, free_list)
@@ -239,7 +241,8 @@ class ExpandablePool(Pool):
         holes = self._holes[hole.free_list]
         holes.remove(hole)
         self.segments.map(start, size)
-        self.give(gap := hole.cut_out(start, size, leftover=holes.add))
+        gap = hole.cut_out(start, size, leftover=holes.add)
+        self.give(gap)
         return gap
 
     def _trim(self, free_list: FreeList, page: int) -> None:

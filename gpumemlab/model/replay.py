@@ -88,8 +88,9 @@ def minimum_memory(trace: Trace, allocators: Mapping[str, Rules], name: str, set
     runs = unlimited.peak_bytes
     if not any(rules.caches for rules in unlimited.rules.values()):
         return runs
-    # A full GPU can take back a block that only waits for its stream, so those may cost nothing.
-    sizes = [size * (owner in unlimited.rules) for size, owner in zip(trace.sizes, trace.allocators, strict=True)]
+    # Blocks on the host cost nothing, and a full GPU can take back one that only waits for its stream.
+    blocks = zip(trace.sizes, trace.allocators, strict=True)
+    sizes = [size if allocator in unlimited.rules else 0 for size, allocator in blocks]
     for block in trace.free_requested:
         sizes[block] = 0
     fails = trace.peak_with(sizes) - 1
@@ -169,12 +170,8 @@ class _Player:
 
     def _play_until(self, end: int) -> None:
         trace, memory, sources, blocks, owners = self.trace, self.memory, self._sources, self._blocks, self._owners
-        sizes, used, addresses, block_bytes = (
-            trace.sizes,
-            self.played.used,
-            self.played.addresses,
-            self.played.block_bytes,
-        )
+        sizes, used = trace.sizes, self.played.used
+        addresses, block_bytes = self.played.addresses, self.played.block_bytes
         for number in trace.blocks[len(used) : end]:
             if number < len(blocks):  # its second mention, so a free
                 if block := blocks[number]:
@@ -245,7 +242,7 @@ class _Player:
         if name not in self.allocators:
             raise InputError(f"the trace has blocks from {name!r:.60}, for which the profile has no figures")
         # Pinned blocks take nothing from the GPU, unless they are all that is asked about.
-        on_host = name == HOST_ALLOCATOR != self.name
+        on_host = name == HOST_ALLOCATOR and self.name != HOST_ALLOCATOR
         if name not in self._pools:
             self._pools[name] = build_pool(self.allocators, name, DeviceMemory([UNLIMITED]) if on_host else self.memory)
         pool = self._pools[name]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from .errors import InputError
 
 MAX_EVENTS = 20_000_000
+BLOCK_COLUMNS = "ids", "sizes", "where", "allocators", "streams", "pools"
 
 
 @dataclass(frozen=True)
@@ -128,16 +129,12 @@ class Trace:
             self,
             blocks=self.blocks[:events],
             allocates=self.allocates[:events],
-            ids=self.ids[:blocks],
-            sizes=self.sizes[:blocks],
-            where=self.where[:blocks],
-            allocators=self.allocators[:blocks],
-            streams=self.streams[:blocks],
-            pools=self.pools[:blocks],
+            **{name: getattr(self, name)[:blocks] for name in BLOCK_COLUMNS},
             failures=[failure for failure in self.failures if failure.event <= events],
             trims=[event for event in self.trims if event <= events],
             steps=[event for event in self.steps if event <= events],
             free_requested={block: event for block, event in self.free_requested.items() if event <= events},
+            deleted_pools={pool: event for pool, event in self.deleted_pools.items() if event <= events},
             unfreed={},
         )
 

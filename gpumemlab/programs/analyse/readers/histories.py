@@ -66,12 +66,13 @@ class History:
         for index, (entry, following) in enumerate(pairwise([*entries, {"action": "end"}])):
             action = entry["action"]
             if action == "alloc":
-                # In older releases only the final segments name their pools.
+                # Up to PyTorch 2.11, only the final segments name their pools.
                 home = entry
                 if private_starts and "pool_id" not in entry:
                     segment = private_segments[bisect_right(private_starts, entry["addr"]) - 1]
                     lies_in_it = 0 <= entry["addr"] - segment["address"] < segment["total_size"]
-                    home = segment if lies_in_it and index > made.get(segment["address"], -1) else entry
+                    if lies_in_it and index > made.get(segment["address"], -1):
+                        home = segment
                 self._allocate(entry, self._pool_number(home))
             elif action == self._frees:
                 trace.free(hex(entry["addr"]))

@@ -89,9 +89,6 @@ class Snapshot(History):
         as_run = replace(self.trace, failures=[], trims=self.trace.trims + self.forced_trims)
         return replay(as_run, allocators or {}, "torch", settings=self.settings, first_segments=self.first_segments)
 
-    def __repr__(self) -> str:
-        return f"<Snapshot of {len(self.trace):,} events on cuda:{self.gpu}>"
-
 
 def read_snapshots(path: Path) -> list[Snapshot]:
     return parse_snapshots(load_pickle(path), str(path))
@@ -115,11 +112,6 @@ def parse_snapshots(data: Any, source: str = "this") -> list[Snapshot]:
             detail = f"it is not laid out as torch.cuda.memory._snapshot() is ({type(error).__name__}: {error})"
         raise InputError(f"{source} is not a usable PyTorch snapshot: {detail:.200}") from None
     return found
-
-
-def read_snapshot(path: Path) -> Snapshot:
-    """The GPU on which an allocation failed, or else the one with the highest peak."""
-    return max(read_snapshots(path), key=lambda each: (bool(each.trace.failures), each.recorded.peak_bytes))
 
 
 def _reuse(addresses: Sequence[int]) -> list[int]:

@@ -24,14 +24,12 @@ MAX_CSV_BYTES = 2 * GiB
 MAX_LINES = MAX_EVENTS + 1_000_000  # with the rows that are no events
 HEAD_BYTES = 64 * KiB
 
-OUR_COLUMNS = "op", "id", "size"
-LABELS = "where", "allocator", "stream", "private_pool"  # of a block, in the order in which `Trace.allocate` takes them
-COLUMNS = *OUR_COLUMNS, *LABELS, "free", "gpu"
+REQUIRED = "op", "id", "size"
+COLUMNS = *REQUIRED, "stream", "private_pool", "allocator", "where", "free", "gpu"
 RMM_COLUMNS = {"action": "op", "pointer": "id"}
 
-ALLOC, FREE, REFUSED, TRIM, STEP, POOL_DELETED, ACCOUNT = (
-    "alloc", "free", "refused", "trim", "step", "pool_deleted", "account",
-)  # fmt: skip
+ALLOC, FREE, REFUSED = "alloc", "free", "refused"
+TRIM, STEP, POOL_DELETED, ACCOUNT = "trim", "step", "pool_deleted", "account"
 RMM_OPS = {"allocate": ALLOC, "allocate failure": REFUSED}
 
 _NULL_POINTER = re.compile(r"(0x)?0+|\(nil\)|null(ptr)?", re.IGNORECASE)
@@ -39,7 +37,8 @@ _UNIT_IN_NAME = re.compile(r"[ _]*[(\[]?\b(bytes|b)[)\]]?$|_bytes$")
 _SCIENTIFIC = re.compile(r"\d[.,](?P<decimals>\d+)e\+?(?P<power>\d\d?)", re.IGNORECASE)
 _ZERO_DECIMALS = re.compile(r"[.,]00?$")
 
-_OtherCells = tuple[tuple[str, str, int, int], str, int | str]  # the labels, the free bytes and the GPU
+# A block's line, allocator, stream and private pool, as `Trace.allocate` takes them; the free bytes; the GPU.
+_OtherCells = tuple[tuple[str, str, int, int], str, int | str]
 
 
 @dataclass
@@ -90,7 +89,8 @@ def parse_traces(text: str, source: str) -> TraceFile:
         with paused_collector():
             for line, row in zip(table.index, rows, strict=False):  # noqa: B007 - an error names the line
                 reader.add(*row)
-        may_be_cut = bool(last_line and len(table)) and reader.may_be_cut(*row[:3], names[last_line.count(separator) :])
+        last_columns = names[last_line.count(separator) :]
+        may_be_cut = bool(last_line and len(table)) and reader.may_be_cut(*row[:3], last_columns)
     except InputError as error:
         hint = " (is the file cut off?)" if last_line and line == table.index[-1] else ""
         raise InputError(f"{source}, line {line}: {error}{hint}") from None
@@ -106,7 +106,7 @@ def _our_names(names: list[str]) -> list[str]:
 
 
 def _is_header(names: list[str]) -> bool:
-    return set(OUR_COLUMNS) <= set(_our_names(names))
+    return set(REQUIRED) <= set(_our_names(names))
 
 
 class _RowReader:
@@ -178,7 +178,7 @@ def _op(cell: str) -> str:
 
 
 @lru_cache(65_536)  # which also lets the blocks of a line share one string
-def _other_cells(where: str, allocator: str, stream: str, private_pool: str, free: str, gpu: str) -> _OtherCells:
+def _other_cells(stream: str, private_pool: str, allocator: str, where: str, free: str, gpu: str) -> _OtherCells:
     numbered = re.fullmatch(r"(?:cuda:)?(\d{1,9})(?:[.,]0+)?", gpu.strip().lower() or "0")
     labels = where.strip(), dashed(allocator), _handle(stream), _handle(private_pool)
     return labels, free.strip(), int(numbered[1]) if numbered else gpu.strip()
@@ -201,11 +201,10 @@ def write_trace(path: Path, trace: Trace, **after_event: Iterable[object]) -> No
 
 def write_traces(path: Path, by_gpu: Mapping[Any, Trace], **after_event: Iterable[object]) -> None:
     """One GPU after another, with only those optional columns that say something."""
-    in_use = set(OUR_COLUMNS)
-    for gpu, trace in by_gpu.items():
+    in_use = {*REQUIRED} if None in by_gpu else {*REQUIRED, "gpu"}
+    for trace in by_gpu.values():
         in_use |= {name for name, column in _labels(trace).items() if any(column)}
         in_use |= {name for _, row in _other_rows(trace) for name in row if row[name]}
-        in_use |= set() if gpu is None else {"gpu"}
     columns = [name for name in COLUMNS if name in in_use]
     parts = [_line(*columns, *after_event)]
     for gpu, trace in by_gpu.items():
@@ -214,21 +213,23 @@ def write_traces(path: Path, by_gpu: Mapping[Any, Trace], **after_event: Iterabl
             lines = [f"{line},{_cell(value)}" for line, value in zip(lines, values, strict=True)]
         done = 0
         for event, row in sorted(_other_rows(trace), key=lambda placed: placed[0]):
-            parts += [*lines[done:event], _line(*map((row | {"gpu": gpu}).get, [*columns, *after_event]))]
+            row["gpu"] = gpu
+            parts += lines[done:event]
+            parts.append(_line(*map(row.get, [*columns, *after_event])))
             done = event
         parts += lines[done:]
     write_file(path, "\n".join([*parts, ""]))
 
 
 def _labels(trace: Trace) -> dict[str, Sequence[object]]:
-    return dict(zip(LABELS, (trace.where, trace.allocators, trace.streams, trace.pools), strict=True))
+    return {"stream": trace.streams, "private_pool": trace.pools, "allocator": trace.allocators, "where": trace.where}
 
 
 def _event_lines(trace: Trace, columns: list[str], gpu: int | None) -> list[str]:
     """Many blocks share their size and labels, so each such ending is made into text once."""
     values = {"size": trace.sizes, **_labels(trace), "gpu": repeat(gpu)}
     endings = list(map(cache(_line), *(values.get(name, repeat(None)) for name in columns[2:])))
-    blanks = _line("", *map({"gpu": gpu}.get, columns[3:]))
+    blanks = _line("", *(gpu if name == "gpu" else "" for name in columns[3:]))  # a free has no labels
     ids, sizes = list(map(_cell, trace.ids)), trace.sizes
     return [
         f"{ALLOC},{ids[block]},{endings[block]}" if allocates else f"{FREE},{ids[block]},{sizes[block]}{blanks}"
