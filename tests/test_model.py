@@ -276,6 +276,7 @@ def test_a_right_guess_costs_two_tries_and_a_rough_search_few():
     tried.clear()
     assert 990 <= largest(lambda n: tried.append(n) or n <= 1000, guess=950, precision=0.01) <= 1000
     assert len(tried) <= 7
+    assert largest(lambda n: True, limit=1000, precision=0.01) == 1000
 
 
 @pytest.mark.parametrize("allocator", ALL)

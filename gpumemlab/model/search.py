@@ -16,12 +16,13 @@ def largest(
     It never tries 0, or any n twice. Even where the test is not monotonic, the result passed and the next one failed.
     With a `precision`, such as 0.01, the first stride is that share of `guess`, and it stops that near a failure.
     """
-    good, bad = 0, limit // step + 1
+    last = limit // step
+    good, bad = 0, last + 1
     n = max(1, min(guess, limit) // step)
     stride = max(1, int(precision * n))
-    while bad - good > max(1, precision * bad):
+    while bad - good > max(1, precision * bad if bad <= last else 0):
         if passes(n * step):
-            good, n = n, n + stride
+            good, n = n, min(n + stride, last)
         else:
             bad, n = n, n - stride
         stride *= 2
