@@ -1,4 +1,7 @@
-"""The time that `gpumemlab trace` adds to a program, verdict included, against compute-sanitizer's. Needs a GPU."""
+"""What `gpumemlab trace` costs: in a PyTorch training step, and in a C++ program against compute-sanitizer.
+
+python benchmarks/tracing.py        needs a GPU, nvcc and PyTorch
+"""
 
 import argparse
 import statistics
@@ -8,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+TRACE = [sys.executable, "-m", "gpumemlab", "trace", "--"]
 PROGRAM = r"""
 #include <cstdlib>
 #include <vector>
@@ -31,10 +35,49 @@ int main(int, char** words) {
 }
 """
 WORKLOADS = {
-    "100,000 blocks, no kernel": ["100000", "0"],
-    "100 blocks, no kernel": ["100", "0"],
     "1,000 blocks, 500 kernels": ["1000", "50"],
+    "10,000 blocks, 5,000 kernels": ["10000", "500"],
+    "100,000 blocks, no kernel": ["100000", "0"],
 }
+# For each batch size that it reads, it prints the median time of ten steps.
+JOB = """
+import statistics, sys, time, torch
+model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(512, 8, batch_first=True), 12).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+def step(tokens):
+    start = time.perf_counter()
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(tokens).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    loss.item()
+    return time.perf_counter() - start
+for batch in sys.stdin:
+    tokens = torch.randn(int(batch), 256, 512, device="cuda")
+    print(statistics.median(step(tokens) for _ in range(10)), flush=True)
+"""
+BATCHES = {"a step that keeps the GPU busy": 128, "a step that waits for Python": 2}
+
+
+def training(folder: str, repeats: int) -> None:
+    """The two jobs take turns, so that a drift in the machine's speed slows both."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    command = [sys.executable, "-c", JOB]
+    jobs = [subprocess.Popen([*prefix, *command], cwd=folder, text=True, **pipes) for prefix in ([], TRACE)]
+
+    def step_seconds(job: subprocess.Popen, batch: int) -> float:
+        print(batch, file=job.stdin, flush=True)
+        return float(job.stdout.readline())
+
+    for name, batch in BATCHES.items():
+        turns = [[step_seconds(job, batch) for job in jobs] for _ in range(repeats)]
+        alone, traced = map(statistics.median, zip(*turns, strict=True))
+        print(
+            f"{name}: {alone * 1e3:.1f} ms alone, {traced * 1e3:.1f} ms traced ({traced / alone - 1:+.1%})", flush=True
+        )
+    for job in jobs:
+        job.communicate()
 
 
 def seconds(command: list[str], folder: str) -> float:
@@ -43,29 +86,29 @@ def seconds(command: list[str], folder: str) -> float:
     return time.perf_counter() - start
 
 
+def whole_programs(folder: str, repeats: int, workloads: int) -> None:
+    """The time of `trace` includes its answer."""
+    tools = [], TRACE, ["compute-sanitizer", "--leak-check=full"]
+    Path(folder, "app.cu").write_text(PROGRAM)
+    subprocess.run(["nvcc", "-O2", "-g", "-arch=native", "app.cu", "-o", "app"], cwd=folder, check=True)
+    first = seconds([*TRACE, "./app", "1", "0"], folder)
+    print(f"The first trace, which may build the recorder and measure the GPU: {first:.2f} s", flush=True)
+    for name, words in list(WORKLOADS.items())[:workloads]:
+        turns = [[seconds([*prefix, "./app", *words], folder) for prefix in tools] for _ in range(repeats)]
+        alone, traced, sanitized = map(statistics.median, zip(*turns, strict=True))
+        ours, theirs = traced - alone, sanitized - alone
+        added = f"trace adds {ours:.2f} s, compute-sanitizer {theirs:.2f} s ({ours / theirs:.0%})"
+        print(f"{name}: {alone:.2f} s alone; {added}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
-    tools = {
-        "alone": [],
-        "trace": [sys.executable, "-m", "gpumemlab", "trace", "--"],
-        "sanitizer": ["compute-sanitizer", "--leak-check=full"],
-    }
+    parser.add_argument("--workloads", type=int, default=len(WORKLOADS), help="how many of the C++ ones to run")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "app.cu").write_text(PROGRAM)
-        subprocess.run(["nvcc", "-O2", "-g", "-arch=native", "app.cu", "-o", "app"], cwd=folder, check=True)
-        first = seconds([*tools["trace"], "./app", "1", "0"], folder)
-        print(f"The first trace, which may build the recorder and measure the GPU: {first:.2f} s", flush=True)
-        for name, words in WORKLOADS.items():
-            times: dict[str, list[float]] = {tool: [] for tool in tools}
-            for _ in range(repeats):
-                for tool, prefix in tools.items():
-                    times[tool].append(seconds([*prefix, "./app", *words], folder))
-            alone, traced, sanitized = (statistics.median(times[tool]) for tool in tools)
-            ours, theirs = traced - alone, sanitized - alone
-            print(f"{name}: {alone:.2f} s alone; trace adds {ours:.2f} s, compute-sanitizer {theirs:.2f} s", end="")
-            print(f" ({ours / theirs:.0%})", flush=True)
+        training(folder, options.repeats)
+        whole_programs(folder, options.repeats, options.workloads)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import linecache
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
@@ -54,7 +54,7 @@ class Recording(Answer):
             )
         self._has_ended = False
         self._sources: list[Source] = []
-        self._stacks: list[list[Frame]] = []
+        self._stacks: list[Sequence[Frame]] = []
         self._snapshot: dict[str, Any] | None = None
         self.notes: list[str] = []
         with ExitStack() as watches:

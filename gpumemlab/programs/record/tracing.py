@@ -113,18 +113,20 @@ class Recorded:
         if self.snapshot:
             self.sources = from_snapshot(self.snapshot, process.name)
         elif library:
-            self.sources = from_cupy(*load_pickle(pools[library]), process.name)
+            history, starts_mid_run = load_pickle(pools[library])
+            self.sources = from_cupy(history, starts_mid_run, process.name)
         else:
             self.sources = []
         in_a_pool = {source.gpu for source in self.sources}
         for gpu in sorted({*process.by_gpu, *process.ledgers} - in_a_pool):
             self.sources.append(Source(process.by_gpu[gpu], process.name, gpu))
         for source in self.sources:
-            source.trace.account = process.account(source.gpu)
+            gpu = int(source.gpu)
+            source.trace.account = process.account(gpu)
             if self.snapshot:  # which needs no GPU's rules
-                self.snapshot.setdefault(ACCOUNT_KEY, {})[source.gpu] = list(map(list, source.trace.account))
+                self.snapshot.setdefault(ACCOUNT_KEY, {})[gpu] = list(map(list, source.trace.account))
             else:
-                source.trace.device = process.uuids.get(source.gpu, "auto")
+                source.trace.device = process.uuids.get(gpu, "auto")
 
     def size(self) -> int:
         return sum(sum(source.trace.sizes) for source in self.sources)

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any
 
-from gpumemlab_pools import CupyHistory, TorchHistory  # type: ignore[import-not-found]
+from gpumemlab_pools import CupyHistory, TorchHistory
 
 MOST_EVENTS = 500_000
 
@@ -180,4 +180,4 @@ if FOLDER:
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
 if PathFinder.find_spec("sitecustomize"):
     del sys.modules["sitecustomize"]
-    import sitecustomize  # type: ignore[import-not-found]  # noqa: F401
+    import sitecustomize  # noqa: F401
