@@ -20,7 +20,7 @@ CUPTI_IS_TAKEN = "39"
 
 STOPPED = {
     "unwritable": "its events could not be written: is the disk full?",
-    "limit": f"it reached the limit of {MAX_EVENTS:,} events.",
+    "limit": f"it reached the limit of {MAX_EVENTS:,} events or 1 GiB.",
     "profiler": "its own profiler started, and CUPTI serves one tool at a time.",
 }
 

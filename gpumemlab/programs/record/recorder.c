@@ -60,6 +60,7 @@ WEAK char *PyBytes_AsString(void *);
 
 /* ---- The file. No failure to write may reach the program. */
 
+enum { MOST_BYTES = 1 << 30 }; /* MOST_EVENTS is defined by launch.py, which builds this */
 static int file;
 static atomic_int stopped;
 static const char STATE[] = "state\t%-12s\n"; /* the first line, rewritten in place: that works on a full disk too */
@@ -84,7 +85,7 @@ static void __attribute__((format(printf, 1, 2))) write_line(const char *format,
     struct rlimit limit; /* writing past it would kill the program with SIGXFSZ */
     getrlimit(RLIMIT_FSIZE, &limit);
     if (!bytes && (uint64_t)length > limit.rlim_cur) stopped = 1;
-    if (lines++ == MOST_EVENTS) stop("limit");
+    if (lines++ == MOST_EVENTS || bytes > MOST_BYTES) stop("limit");
     if (bytes + length > limit.rlim_cur) stop("unwritable");
     if (!stopped && write(file, line, length) != length) stop("unwritable");
     bytes += length;
@@ -132,7 +133,7 @@ static void start_asking(void *(*question)(void *), uint64_t context) {
 
 /* ---- Stacks. */
 
-enum { MOST_FRAMES = 128, RECENT_STACKS = 16, GIL_MILLISECONDS = 250 };
+enum { MOST_FRAMES = 128, RECENT_STACKS = 16, NEARBY_SLOTS = 8, GIL_MILLISECONDS = 250 };
 
 static void print_attribute(FILE *text, void *code, char *name) {
     void *value = PyObject_GetAttrString(code, name), *bytes = value ? PyUnicode_EncodeFSDefault(value) : NULL;
@@ -253,16 +254,18 @@ static uint64_t mixed(uint64_t hash, uint64_t value) { return (hash ^ hash >> 29
 
 /* A number for the caller's stack. Its frames are written when it is first seen. */
 static uint64_t note_stack(void) {
-    static _Atomic uint64_t seen[1 << 16];
+    static _Atomic uint64_t seen[(1 << 16) + NEARBY_SLOTS];
     struct stack *native = native_stack();
     char *python = python_stack();
     uint64_t hash = 1;
     for (int i = 0; i < native->depth; i++) hash = mixed(hash, native->returns[i]);
     for (char *letter = python; letter && *letter; letter++) hash = mixed(hash, *letter);
-    if (seen[hash >> 48] != hash) {
+    _Atomic uint64_t *slot = &seen[hash >> 48];
+    for (int tries = 1; tries < NEARBY_SLOTS && *slot && *slot != hash; tries++) slot++;
+    if (*slot != hash) {
         write_native(hash, native);
         if (python) write_line("python\t%lu%s\n", hash, python);
-        seen[hash >> 48] = hash;
+        *slot = hash;
     }
     free(python);
     return hash;

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 LIBRARIES = {"cupy": "CuPy", "torch": "PyTorch"}
 MOST_EVENTS = 3_000_000
 SNAPSHOT_SUFFIXES = ".pickle", ".pkl"
-WRAPPED = "The history was too long to keep, so this covers only its last part."
+WRAPPED = "made too many allocations to keep, so the pool's history covers only the last part."
 
 
 class Recording(Answer):
@@ -112,7 +112,9 @@ class Recording(Answer):
             finally:
                 if cuda.get_allocator() != allocate and _hookless(cuda, cuda.get_allocator()):
                     self.notes.append("CuPy's allocator was changed while recording, which hid it: set it beforehand.")
-                self._sources += from_cupy(list(history.events), history.starts_mid_run, "CuPy")
+                self._sources += from_cupy(list(history.events), "CuPy")
+                if history.starts_mid_run:
+                    self.notes.append(f"CuPy {WRAPPED}")
                 self._stacks += map(python_frames, history.stacks)
 
     @property
@@ -191,7 +193,7 @@ def record(quiet: bool = False) -> Recording:
     return Recording(quiet)
 
 
-def from_cupy(events: Iterable[tuple[Any, ...]], starts_mid_run: bool, name: str) -> list[Source]:
+def from_cupy(events: Iterable[tuple[Any, ...]], name: str) -> list[Source]:
     """One for each GPU in a CupyHistory's events."""
     by_gpu: dict[int, Trace] = defaultdict(Trace)
     line_of = cache(lambda stack: user_line(python_frames(stack)))
@@ -205,8 +207,7 @@ def from_cupy(events: Iterable[tuple[Any, ...]], starts_mid_run: bool, name: str
                 trace.allocate(block, size, line_of(stack), allocator, stream)
             else:
                 trace.fail(size, line_of(stack), allocator, stream, free_bytes)
-    notes = [WRAPPED] if starts_mid_run else []
-    return [Source(trace, name, gpu, notes=notes) for gpu, trace in by_gpu.items() if trace or trace.failures]
+    return [Source(trace, name, gpu) for gpu, trace in by_gpu.items() if trace or trace.failures]
 
 
 def save(path: Path, sources: list[Source], snapshot: dict[str, Any] | None) -> None:

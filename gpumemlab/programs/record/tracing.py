@@ -24,7 +24,7 @@ from ..analyse.readers.snapshots import ACCOUNT_KEY
 from ..analyse.sources import Source, from_snapshot, open_sources
 from .events import Process
 from .launch import run_program, tracing_environment
-from .recording import SNAPSHOT_SUFFIXES, from_cupy, save
+from .recording import SNAPSHOT_SUFFIXES, WRAPPED, from_cupy, save
 
 RAW_SUFFIX = ".recording"
 NO_MEMORY = "started CUDA but allocated no GPU memory, so it has no trace."
@@ -114,7 +114,9 @@ class Recorded:
             self.sources = from_snapshot(self.snapshot, process.name)
         elif library:
             history, starts_mid_run = load_pickle(pools[library])
-            self.sources = from_cupy(history, starts_mid_run, process.name)
+            self.sources = from_cupy(history, process.name)
+            if starts_mid_run:
+                process.problem = WRAPPED
         else:
             self.sources = []
         in_a_pool = {source.gpu for source in self.sources}
