@@ -26,11 +26,11 @@ def check(allocator, cost_bytes):
     with gpumemlab.record() as recording:
         assert float(abs(cupy.fft.rfft(cupy.ones((8, 1000)))).sum()) > 7999
         try:
-            cupy.empty(200 << 30, "u1")
+            cupy.empty(1 << 40, "u1")
         except (MemoryError, cupy.cuda.runtime.CUDARuntimeError):
             pass
-    assert [failure.size for failure in recording.trace.failures] == [200 << 30]
-    assert gpumemlab.explain(recording).cause == "shortage" and not gpumemlab.cost(recording).fits
+    assert [failure.size for failure in recording.trace.failures] == [1 << 40]
+    assert gpumemlab.explain(recording).cause == "bad-size" and not gpumemlab.cost(recording).fits
 
 check("cupy-pool", 80 * MiB)
 with cupy.cuda.using_allocator(cupy.cuda.MemoryAsyncPool().malloc):

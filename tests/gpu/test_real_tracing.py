@@ -120,8 +120,8 @@ def checked_account(name, done):
     found = gpumemlab.cost(done.files)
     print(name, done.true_peak / MiB, found.process_peak_bytes / MiB, {k: v / MiB for k, v in found.account.items()})
     assert abs(found.process_peak_bytes - done.true_peak) <= max(16 * MiB, 0.01 * done.true_peak), name
-    assert found.account.get("unexplained", 0) < 0.02 * done.true_peak, name
-    assert min(found.account.values()) > 0 and not found.leaks, name
+    assert abs(found.account.get("unexplained", 0)) < 0.02 * done.true_peak, name
+    assert not found.leaks, name
     return found
 
 

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MiB = 1 << 20, GPU_BYTES = 1024 * MiB, PAGE = 2 * MiB, CONTEXT_BYTES = 64 * MiB, DRIVER_BYTES = 10 * MiB };
+enum { MiB = 1 << 20, GPU_BYTES = 1024 * MiB, PAGE = 2 * MiB, CONTEXT_BYTES = 66 * MiB, DRIVER_BYTES = 10 * MiB };
 enum { MULTIPROCESSORS = 4, THREADS_PER_MULTIPROCESSOR = 2048 };
 enum { MOST_BLOCKS = 1 << 18, FIRST_ADDRESS = 1 << 30, SPACING = 512, HOST = 2 };
 
@@ -157,7 +157,7 @@ static CUresult make_context(void) {
     if (gpus[current].has_context) return CUDA_SUCCESS;
     gpus[current] = (typeof(*gpus)){gpus[current].allocated, CONTEXT_BYTES, 1024, 8 * MiB, 1};
     tell_resource(CUPTI_CBID_RESOURCE_CONTEXT_CREATED);
-    return hide(PAGE);
+    return CUDA_SUCCESS;
 }
 
 static CUresult end_context(void) {

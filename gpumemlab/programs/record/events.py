@@ -11,17 +11,22 @@ from pathlib import Path
 from ...model.sizes import format_size
 from ...model.trace import MAX_EVENTS, AccountRow, Trace
 from .ledger import Ledger
-from .lines import Lines, kernel_names
+from .lines import Lines, kernel_name
 
-# As in cuda.h and cupti_result.h.
+# As in cuda.h.
 MANAGED_TYPE, DEVICE, LOCALITY_DOMAIN = "2", "1", "6"
 DEFAULT_STREAMS = "0", "1"
-CUPTI_IS_TAKEN = "39"
 
-STOPPED = {
-    "unwritable": "its events could not be written: is the disk full?",
-    "limit": f"it reached the limit of {MAX_EVENTS:,} events or 1 GiB.",
-    "profiler": "its own profiler started, and CUPTI serves one tool at a time.",
+# By the state in the file's first line. Each completes a sentence after the process's name.
+PROBLEMS = {
+    "recording": "",
+    "": "was not traced, because its events could not be written: is the disk full?",
+    "unwritable": "was traced only in part, because its events could not be written: is the disk full?",
+    "limit": f"was traced only in part, because it reached the limit of {MAX_EVENTS:,} events or 1 GiB.",
+    "profiler": "was traced only in part, because its own profiler started, and CUPTI serves one tool at a time.",
+    "taken": "was not traced, because another profiler holds CUPTI, which serves one tool at a time.",
+    "unloadable": "was not traced, because CUPTI does not load: set GPUMEMLAB_CUPTI to the path of libcupti.so.",
+    "no_start": "was not traced, because CUPTI does not start: set GPUMEMLAB_CUPTI to one of the driver's version.",
 }
 
 
@@ -41,10 +46,10 @@ class Process:
         """What is allocated through the shared library `pool_module` belongs to a pool that was recorded too."""
         self.path = path
         self.pid = path.stem.partition("-")[0]
-        self.program = "A process"
+        self.name = f"Process {self.pid}"
         self.by_gpu: dict[int, Trace] = defaultdict(Trace)
         self.uuids: dict[int, str] = {}
-        self.problem = f"was not traced, because {STOPPED['unwritable']}"  # it completes a sentence after the name
+        self.problem = PROBLEMS[""]
         self.notes: list[str] = []
 
         self.ledgers: dict[int, Ledger] = defaultdict(Ledger)
@@ -55,18 +60,14 @@ class Process:
         self._mappings: dict[int, Block] = {}
         self._orphans: list[Block] = []  # those whose context has ended
         self._left_to_reset: Counter[str] = Counter()
-        self._has_pool = bool(pool_module)
+        self._pool_module = pool_module
 
-        self._name_stacks(pool_module)
+        self._name_stacks()
         for kind, *fields in self._lines():
             if handle := getattr(self, f"_on_{kind}", None):
                 handle(*fields)
         for where, size in self._left_to_reset.most_common():
             self.notes.append(f"{where} did not free {format_size(size)}, which a reset of the GPU then took back.")
-
-    @property
-    def name(self) -> str:
-        return f"{self.program} (process {self.pid})"
 
     def still_runs(self) -> bool:
         """The recorder locks its file for as long as its process lives."""
@@ -89,47 +90,32 @@ class Process:
                 if line.endswith("\n"):  # a kill may have cut the last
                     yield line[:-1].split("\t")
 
-    def _name_stacks(self, pool_module: str | None) -> None:
-        native, python, symbols = {}, {}, set()
+    def _name_stacks(self) -> None:
+        native, python = {}, {}
         for kind, stack, *fields in self._lines():
             if kind == "native":
                 native[stack] = list(zip(fields[::2], map(int, fields[1::2]), strict=True))
             elif kind == "python":
                 python[stack] = list(zip(fields[::3], fields[1::3], fields[2::3], strict=True))
-            elif kind in ("measured", "failed_call"):
-                symbols.add(fields[-1])
         lines = Lines(native.values())
-        self._kernels = kernel_names(list(symbols))
         self._where = defaultdict(str)
         self._in_pool = set()
         for stack, addresses in native.items():
             self._where[stack] = lines.where(addresses, python.get(stack, ()))
-            if pool_module and any(pool_module in module for module, _ in addresses):
+            if self._pool_module and any(self._pool_module in module for module, _ in addresses):
                 self._in_pool.add(stack)
         if lines.without_lines:
             modules = ", ".join(sorted(lines.without_lines))
             self.notes.append(f"To see files and lines in {modules}, build with -g, and have binutils installed.")
 
     def _place(self, stack: str, kernel: str) -> str:
-        return f"{self._kernels.get(kernel, kernel)} at {self._where[stack]}" if kernel else self._where[stack]
+        return f"{kernel_name(kernel)} at {self._where[stack]}" if kernel else self._where[stack]
 
     def _on_state(self, state: str) -> None:
-        reason = STOPPED.get(state.strip())
-        self.problem = f"was traced only in part, because {reason}" if reason else ""
+        self.problem = PROBLEMS[state.strip()]
 
     def _on_program(self, name: str) -> None:
-        self.program = name
-
-    def _on_unloadable(self, error: str) -> None:
-        self.problem = f"was not traced, because CUPTI does not load ({error}): set GPUMEMLAB_CUPTI to a libcupti.so."
-
-    def _on_cupti_error(self, status: str) -> None:
-        self.problem = (
-            "was not traced, because another profiler holds CUPTI, which serves one tool at a time."
-            if status == CUPTI_IS_TAKEN
-            else f"was not traced, because CUPTI does not start (its error {status}): "
-            "set GPUMEMLAB_CUPTI to a libcupti.so of the driver's CUDA version."
-        )
+        self.name = f"{name} (process {self.pid})"
 
     def _on_gpu(self, gpu: str, uuid: str) -> None:
         self.uuids[int(gpu)] = uuid
@@ -185,7 +171,7 @@ class Process:
             self.by_gpu[gpu].fail(
                 int(size), where, allocator, self._stream(stream), None if free == "-1" else int(free)
             )
-            if self._has_pool and stack not in self._in_pool:
+            if self._pool_module and stack not in self._in_pool:
                 self.ledgers[gpu].failure = f"Out of memory outside the pool, for {format_size(int(size))} at {where}."
 
     def _on_failed_call(self, gpu: str, call: str, stack: str, kernel: str) -> None:

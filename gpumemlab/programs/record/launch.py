@@ -80,20 +80,24 @@ def built_recorder() -> Path:
     return library
 
 
-def run_program(command: list[str], environment: dict[str, str]) -> int:
-    """Returns Popen's return code. The program decides what a signal means, and we stay to save its trace."""
+@contextmanager
+def running(command: list[str], folder: Path, steps: int | None) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts the program, and waits for it at the end. Signals go to the program, and we stay to save its trace."""
+    environment = tracing_environment(folder, steps)
+    folder.mkdir(mode=0o700)
     signals: list[int] = []
     with _handling_signals(lambda number, frame: signals.append(number)):
         try:
             program = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
+            folder.rmdir()
             hint = f" (did you mean ./{command[0]}?)" if "/" not in command[0] and os.path.isfile(command[0]) else ""
             raise InputError(f"cannot run {command[0]}: {error.strerror}{hint}") from None
+        yield program
         while program.poll() is None:
             time.sleep(0.01)
             if signals and not _came_from_the_keyboard(number := signals.pop(0)):
                 program.send_signal(number)
-    return program.returncode
 
 
 @contextmanager

@@ -14,11 +14,13 @@ CAUSES = {
     "context": r"context|cuCtx(Create|Destroy)|cuDevicePrimaryCtx|cuGreenCtx",
     "arrays": r"cu(Mipmapped)?Array",
     "graphs": r"cu(Device)?Graph(?!ics)|cuStream\w+Capture",
-    "streams": r"cuStream(Create|Destroy)|cuEvent(Create|Destroy|Record)",
-    "modules": r"module|cuModule|cuLibrary|cuKernel|cuFunc|cuLaunch|cuOccupancy",
+    "streams": r"cuStream(Create|Destroy)|cuEvent(Create|Destroy)",
+    "modules": r"module|cuModule|cuLibrary|cuKernel|cuFunc|cuLaunch",
+    "stacks": r"cuCtxSetLimit",
     "waste": r"cuMem(Alloc(?!Host)|Free(?!Host)|Create|Release|Map|Unmap|SetAccess|Pool)",
 }
 REQUESTED = "allocations", "pool"
+DEFAULT_STACK_BYTES = 1024
 
 Part = tuple[str, str]  # a cause, and the line or kernel
 
@@ -42,9 +44,8 @@ class Ledger:
         self._at_peak: dict[Part, int] = {}
         self._last_freed: Part = ("waste", "")
         self._arrays: dict[str, Part] = {}  # by handle
-        self._last_rise: Part = ("", "")
-        self._last_change = self._stack_limit = 0
-        self._has_heap = False
+        self._last_change = "", self._last_freed, 0  # its call, part and size
+        self._stack_limit, self._has_heap = DEFAULT_STACK_BYTES, False
 
     def allocate(self, cause: str, where: str, size: int) -> None:
         self._requested += size
@@ -54,32 +55,33 @@ class Ledger:
         self.allocate(cause, where, -size)
         self._last_freed = ("waste", where)
 
-    def measured(self, change: int, call: str, handle: str, where: str) -> None:
+    def measured(self, change: int, call: str, array: str, where: str) -> None:
         cause = cause_of(call)
+        part = (cause, f"{call} at {where}" if cause == "unexplained" else where)
         self._used += change
-        self._last_change = change
+        self._last_change = call, part, change
+        if call == "context":
+            self._stack_limit, self._has_heap = DEFAULT_STACK_BYTES, False
         if change > 0:
-            part = (cause, f"{call} at {where}" if cause == "unexplained" else where)
-            self._last_rise = self._arrays[handle] = part
+            self._arrays[array] = part
             self._parts[part] += change
             self._note_peak()
         elif cause in ("waste", "unexplained"):  # a pool gives memory back at any synchronization
             self._give_back(-change, self._last_freed)
         else:
-            self._give_back(
-                -change, self._arrays[handle] if cause == "arrays" and handle in self._arrays else (cause, "")
-            )
+            self._give_back(-change, self._arrays.get(array, part) if cause == "arrays" else part)
 
     def limits(self, stack_limit: int, threads: int, heap_limit: int) -> None:
         """The context's limits tell how much of the last change was the kernels' stacks, and how much the heap."""
-        cause, where = self._last_rise
-        growth = (stack_limit - self._stack_limit) * threads if self._stack_limit else 0
+        call, part, change = self._last_change
+        _, where = part
+        stacks = max(0, min((stack_limit - self._stack_limit) * threads, change))
         self._stack_limit = stack_limit
-        stacks = max(0, min(growth, self._last_change))
-        self._move(stacks, self._last_rise, ("stacks", where))
-        if cause == "modules" and not self._has_heap and self._last_change - stacks >= heap_limit:
+        self._move(stacks, part, ("stacks", where))
+        # A launch's module is measured by itself as it loads, so this much more can only be the heap.
+        if call.startswith("cuLaunch") and not self._has_heap and change - stacks >= heap_limit:
             self._has_heap = True
-            self._move(heap_limit, self._last_rise, ("heap", where))
+            self._move(change - stacks, part, ("heap", where))
 
     def rows(self) -> list[AccountRow]:
         """The account at the peak, unless the measurements do not even cover what was allocated."""
@@ -88,8 +90,11 @@ class Ledger:
             return [AccountRow("unmeasured", 0, "")]
         waste = Counter({where: size for (cause, where), size in self._at_peak.items() if cause == "waste"})
         rows = [AccountRow(cause, size, where) for (cause, where), size in self._at_peak.items() if cause != "waste"]
-        if waste:  # lines share pages, so only the sum is exact
-            rows.append(AccountRow("waste", waste.total(), waste.most_common()[0][0]))
+        # Lines share pages, so only the sum is exact. It is negative if a page was billed to another call.
+        total = waste.total()
+        rows.append(
+            AccountRow("waste", total, waste.most_common()[0][0]) if total > 0 else AccountRow("unexplained", total, "")
+        )
         return [row for row in rows if row.size]
 
     def _move(self, size: int, source: Part, target: Part) -> None:

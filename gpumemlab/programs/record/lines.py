@@ -8,6 +8,7 @@ import shutil
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,6 +45,8 @@ class Call(NamedTuple):
     line: int = 0
 
     def in_library(self) -> bool:
+        if self.line and self.function.startswith("std::"):  # an inlined lambda gets the name of what calls it
+            return bool(_LIBRARY_HEADER.search(self.file))
         return bool(_LIBRARY_FUNCTION.match(self.function) or _LIBRARY_HEADER.search(self.file))
 
 
@@ -107,10 +110,9 @@ def _look_up(module: str, offsets: list[int]) -> dict[Address, list[Call]]:
     return found
 
 
-def kernel_names(symbols: Sequence[str]) -> dict[str, str]:
-    """The short name of each mangled symbol. It is empty without binutils."""
-    signatures = _ask_binutils("c++filt", "\n".join(symbols)).splitlines()
-    return dict(zip(symbols, map(function_name, signatures), strict=False))
+@cache
+def kernel_name(symbol: str) -> str:
+    return function_name(_ask_binutils("c++filt", symbol)) or symbol
 
 
 def _ask_binutils(tool: str, question: str, *options: str) -> str:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
+
+import gpumemlab
+
+from ...model.errors import InputError
 
 
 def load_ipython_extension(shell: Any) -> None:
+    from IPython.core.error import UsageError  # which IPython shows as one line
+
     def gpumem(line: str, cell: str) -> None:
         """Trace the cell's CuPy and PyTorch allocations. `%%gpumem NAME` keeps the recording in that variable."""
-        from contextlib import ExitStack
-
-        from IPython.core.error import UsageError
-
-        from ...model.errors import InputError
-        from .recording import record
-
         name = line.strip()
         if name and not name.isidentifier():
             raise UsageError(f"%%gpumem takes a variable's name, not {name!r}")
@@ -24,9 +24,9 @@ def load_ipython_extension(shell: Any) -> None:
         code = compile(source, shell.compile.cache(source), "exec")
         with ExitStack() as stack:
             try:
-                recording = stack.enter_context(record())
+                recording = stack.enter_context(gpumemlab.record())
             except InputError as error:
-                raise UsageError(str(error)) from None  # which IPython shows as one line
+                raise UsageError(str(error)) from None
             if name:
                 shell.user_ns[name] = recording
             exec(code, shell.user_global_ns, shell.user_ns)

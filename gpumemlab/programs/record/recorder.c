@@ -28,7 +28,7 @@
 
 /* ---- The little of CUPTI's, the driver's, NVML's and Python's ABI that is needed, so that building takes no header. */
 
-enum { DRIVER_DOMAIN = 1, RESOURCE_DOMAIN = 3, API_ENTER = 0 };
+enum { DRIVER_DOMAIN = 1, RESOURCE_DOMAIN = 3, API_ENTER = 0, CUPTI_IS_TAKEN = 39 };
 enum { CONTEXT_CREATED = 1, CONTEXT_DESTROY_STARTING = 2, MODULE_LOADED = 6, GRAPHNODE_CREATED = 13 };
 struct call { int site; char *name; uint64_t *arguments; int *status; char *kernel; uint64_t context; };
 static int (*cuptiSubscribe)(void **, void *, void *), (*cuptiUnsubscribe)(void *);
@@ -393,24 +393,17 @@ static const struct { char *pattern; enum kind kind; } KINDS[] = {
     {"cuMemPoolCreate", NEW_POOL}, {"cuMemGet*MemPool", POOL_AT},
     {"cu*Array*Create*", NEW_ARRAY}, {"cu*ArrayDestroy", END_OF_ARRAY},
     {"cuLaunch*Kernel*", LAUNCH},
-#ifndef LEARN
-    /* Frequent calls that take no memory. */
+    /* Frequent calls that take no memory, but for a module that they load, which CUPTI reports by itself. */
     {"cuInit", IGNORED}, {"cuCtxGet*", IGNORED}, {"cuCtx*Current*", IGNORED}, {"cuDevice*Get*", IGNORED},
     {"cuStreamGet*", IGNORED}, {"cuStreamIsCapturing*", IGNORED}, {"cu*Query*", IGNORED}, {"cuPointerGet*", IGNORED},
     {"cuGet*", IGNORED}, {"cuTensorMap*", IGNORED}, {"cuThreadExchange*", IGNORED}, {"cuKernelGetName", IGNORED},
-#else
-    {"cuInit", IGNORED},
-#endif
+    {"cu*GetAttribute*", IGNORED}, {"cuOccupancy*", IGNORED}, {"cuEventRecord*", IGNORED}, {"cuStreamWaitEvent*", IGNORED},
     {"*", OTHER},
 };
 static enum kind kinds[4096]; /* by CUPTI's number for the call */
 
 /* To take memory or give it back, the driver must go to the kernel. A call that is quicker than this did not. */
-#ifndef LEARN
 enum { QUICK_NANOSECONDS = 20000 };
-#else
-enum { QUICK_NANOSECONDS = 0 };
-#endif
 
 static atomic_int allocating; /* how many threads are inside an allocation */
 static __thread struct { int64_t start; const char *kernel; int made_a_graph_node; } current;
@@ -473,23 +466,15 @@ static void after_call(enum kind kind, const struct call *call) {
     if (kind >= MALLOC) {
         /* A captured allocation takes nothing until its graph is launched. */
         if (status ? status == OUT_OF_MEMORY : !current.made_a_graph_node) write_allocation(kind, call);
-        if (took > QUICK_NANOSECONDS && measure(call->name, "", 0)) {
-#ifdef LEARN
-            write_line("took\t%s\t%ld\n", call->name, took);
-#endif
-        }
+        if (took > QUICK_NANOSECONDS) measure(call->name, "", 0);
         allocating--;
         return;
     }
     if (status == OUT_OF_MEMORY)
         write_line("failed_call\t%d\t%s\t%lu\t%s\n", gpu_of(call->context), call->name, note_stack(), kernel);
     /* While another thread allocates, a change is most likely its own, and it will measure. */
-    if (took > QUICK_NANOSECONDS && !allocating && measure(call->name, kernel, handle)) {
-#ifdef LEARN
-        write_line("took\t%s\t%ld\n", call->name, took);
-#endif
-        if (kind <= LAUNCH && call->context) start_asking(ask_for_limits, call->context);
-    }
+    int changed = took > QUICK_NANOSECONDS && !allocating && measure(call->name, kernel, handle);
+    if (changed && (kind == LAUNCH || kind == OTHER) && call->context) start_asking(ask_for_limits, call->context);
     current.kernel = NULL;
 }
 
@@ -502,27 +487,12 @@ static void on_resource(uint32_t id, uint64_t context) {
         find_own_pid(&gpus[gpu_of(context)]);
         pthread_mutex_unlock(&measuring);
         measure("context", "", 0);
-#ifdef LEARN
-        write_line("pid\t%d\t%d\n", getpid(), gpus[0].pid);
-#endif
     }
 }
-
-#ifdef LEARN
-static atomic_long counts[4096];
-static void write_counts(void) {
-    const char *name;
-    for (int id = 0; id < 4096; id++)
-        if (counts[id] && !cuptiGetCallbackName(DRIVER_DOMAIN, id, &name)) write_line("count\t%s\t%ld\n", name, counts[id]);
-}
-#endif
 
 static void on_callback(void *unused, int domain, uint32_t id, const struct call *call) {
     if (stopped || is_asking) return;
     int programs_errno = errno;
-#ifdef LEARN
-    if (domain == DRIVER_DOMAIN && call->site == API_ENTER) counts[id]++;
-#endif
     if (domain == RESOURCE_DOMAIN) on_resource(id, *(uint64_t *)call);
     else if (call->site == API_ENTER) before_call(kinds[id], call);
     else after_call(kinds[id], call);
@@ -584,18 +554,15 @@ int InitializeInjection(void) {
         !FIND(cupti, cuptiGetCallbackName) || !FIND(cupti, cuptiGetDeviceId) || !FIND(driver, cuInit) ||
         !FIND(driver, cuDeviceGetUuid_v2) || !FIND(driver, cuDeviceGetAttribute) || !FIND(driver, cuCtxSetCurrent) ||
         !FIND(driver, cuCtxGetLimit)) {
-        write_line("unloadable\t%s\n", dlerror());
+        stop("unloadable");
         return 1;
     }
     int status = subscribe();
     if (status) {
-        write_line("cupti_error\t%d\n", status);
+        stop(status == CUPTI_IS_TAKEN ? "taken" : "no_start");
         return 1;
     }
     start_asking(ask_for_gpus, 0);
     atexit(finish_asking);
-#ifdef LEARN
-    atexit(write_counts);
-#endif
     return 1;
 }

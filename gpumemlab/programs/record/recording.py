@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 LIBRARIES = {"cupy": "CuPy", "torch": "PyTorch"}
 MOST_EVENTS = 3_000_000
 SNAPSHOT_SUFFIXES = ".pickle", ".pkl"
+NEXT_STEP = "gpumemlab.cost and gpumemlab.explain take this recording."
 WRAPPED = "made too many allocations to keep, so the pool's history covers only the last part."
 
 
@@ -41,7 +42,11 @@ class Recording(Answer):
 
     def __init__(self, quiet: bool = False) -> None:
         self.quiet = quiet
+        self.notes: list[str] = []
         self._has_ended = False
+        self._sources: list[Source] = []  # those that ran out of memory come first, and then the fullest
+        self._stacks: list[Sequence[Frame]] = []
+        self._snapshot: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
         # Importing either takes seconds, so one that the process has not loaded is left alone if the other is.
@@ -52,11 +57,7 @@ class Recording(Answer):
                 "there is nothing to record with: neither CuPy nor PyTorch is installed. "
                 "For any other CUDA program, use gpumemlab trace"
             )
-        self._has_ended = False
-        self._sources: list[Source] = []
-        self._stacks: list[Sequence[Frame]] = []
-        self._snapshot: dict[str, Any] | None = None
-        self.notes: list[str] = []
+        Recording.__init__(self, self.quiet)  # it may be used again
         with ExitStack() as watches:
             for name in self._libraries:
                 watches.enter_context(self._watch_cupy() if name == "cupy" else self._watch_torch())
@@ -66,6 +67,7 @@ class Recording(Answer):
     def __exit__(self, *exception: Any) -> None:
         self._watches.close()
         self._has_ended = True
+        self._sources.sort(key=lambda source: (not source.trace.failures, -source.usage.peak_bytes))
         for name, library in LIBRARIES.items():
             if name not in self._libraries and sys.modules.get(name):
                 self.notes.append(f"{library} was imported while recording: import it first to see its allocations.")
@@ -119,10 +121,10 @@ class Recording(Answer):
 
     @property
     def sources(self) -> list[Source]:
-        """One for each library and GPU. Those that ran out of memory come first, and then the fullest."""
+        """One for each library and GPU."""
         if not self._has_ended:
             raise InputError("a recording can be read once its `with` block has ended")
-        return sorted(self._sources, key=lambda source: (not source.trace.failures, -source.usage.peak_bytes))
+        return self._sources
 
     @property
     def _shown(self) -> Source:
@@ -160,32 +162,26 @@ class Recording(Answer):
         if not self._has_ended:
             return ["Nothing to show yet: a recording can be read once its `with` block has ended."]
         if not self._sources:
-            return [f"Recorded no allocation by {' or '.join(map(LIBRARIES.__getitem__, self._libraries))} on a GPU."]
+            return ["Recorded no allocation by CuPy or PyTorch on a GPU."]
         name, *others = self.traces
         verdict = [f"{name} has {format_size(self.peak_bytes)} allocated at its peak."]
         for failure in self.trace.failures[-1:]:
-            verdict.append(f"It ran out of memory when {failure.where} asked for {format_size(failure.size)}.")
+            verdict.append(f"Out of memory: {failure.where} asked for {format_size(failure.size)}.")
         if others:
             verdict.append(f"The recording also has {', '.join(others)}.")
         return verdict
 
     def figure(self) -> Html:
-        return self.plot().html() if self._has_ended and self.trace else Html()
+        return self.plot().html() if self._sources and self.trace else Html()
 
     def tables(self) -> list[Table]:
-        return [Table(self.lines, "At the peak")] if self._has_ended else []
-
-    def advice(self) -> list[str]:
-        return ["gpumemlab.cost and gpumemlab.explain take this recording."] if self._has_ended and self.trace else []
+        return [Table(self.lines, "At the peak", note=NEXT_STEP)] if self._sources else []
 
     def caveats(self) -> list[str]:
-        return [*self._shown.notes, *self.notes] if self._has_ended else []
+        return self.notes
 
     def plot(self) -> Picture:
         return plot_timeline(self._shown, f"{format_size(self.peak_bytes)} is allocated at the peak", "Recorded")
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"peak_bytes": self.peak_bytes, "lines": self.lines, "notes": self.caveats()}
 
 
 def record(quiet: bool = False) -> Recording:

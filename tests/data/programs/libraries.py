@@ -86,6 +86,9 @@ def cusolver():
 
 
 def numba():
+    import numpy
+
+    numpy.row_stack = numpy.vstack  # numba-cuda uses this, and NumPy 2.5 lacks it
     from numba import cuda
 
     @cuda.jit

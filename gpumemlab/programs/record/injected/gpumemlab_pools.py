@@ -38,7 +38,7 @@ class TorchHistory:
         self.torch.cuda.init()  # asking about the history before this crashes the process
         self.is_ours = not self.torch._C._cuda_isHistoryEnabled()
         if self.is_ours:
-            self.configure(stacks="python", max_entries=self.most_entries)
+            self.configure(context="alloc", stacks="python", max_entries=self.most_entries)
 
     def snapshot(self) -> dict[str, Any]:
         return self.torch.cuda.memory._snapshot()

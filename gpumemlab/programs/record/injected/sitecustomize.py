@@ -5,12 +5,12 @@ It waits for the program to import PyTorch or CuPy, watches their pools, and sav
 
 from __future__ import annotations
 
-import atexit
 import functools
 import os
 import signal
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from typing import Any
@@ -79,9 +79,8 @@ def at_the_end(action: Callable[[], None]) -> None:
     """Also at the SIGTERM with which torchrun or a scheduler ends a job, and in a child of multiprocessing."""
     from multiprocessing.util import Finalize
 
-    # It runs once, at exit, and never in a forked child.
+    # Unlike atexit, this also runs in those children, and is not inherited by a fork.
     ENDINGS.append(Finalize(None, harmless(action), exitpriority=0))
-    atexit.register(ENDINGS[-1])
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)
 
@@ -98,12 +97,11 @@ class TorchWatch:
     def __init__(self, torch: Any) -> None:
         self.torch = torch
         self.history = TorchHistory(MOST_EVENTS)
-        self.saved_worth = (False, 1)
-        self.configured_by_user = functools.wraps(self.history.configure)(lambda *a, **k: self.hand_over(*a, **k))
+        self.saved_worth = (False, 0)  # whether the saved history has a failure, and its length
         # Starting CUDA now would defeat a later fork or a change to CUDA_VISIBLE_DEVICES.
         torch.cuda._lazy_call(harmless(self.start))
         call_before(torch.autograd.profiler, "_prepare_profiler", leave_cupti)
-        torch.cuda.memory._record_memory_history = self.configured_by_user
+        torch.cuda.memory._record_memory_history = self.hand_over
         if STEPS:
             end_after_steps()
 
@@ -115,8 +113,7 @@ class TorchWatch:
 
     def save_first_failure(self, *details: int) -> None:
         """A job that is out of memory may end without Python's help. One that goes on may fail very often."""
-        has_failure, _ = self.saved_worth
-        if not has_failure:
+        if not self.saved_worth[0]:
             self.save()
 
     def hand_over(self, *arguments: Any, **keywords: Any) -> None:
@@ -146,10 +143,10 @@ def leave_cupti() -> None:
 def end_after_steps() -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    counts: dict[int, int] = {}  # by optimizer, as a job may have several
+    counts: Counter[int] = Counter()  # by optimizer, as a job may have several
 
     def count_step(optimizer: Any, arguments: Any, keywords: Any) -> None:
-        counts[id(optimizer)] = counts.get(id(optimizer), 0) + 1
+        counts[id(optimizer)] += 1
         if counts[id(optimizer)] >= STEPS:
             sys.exit(0)
 
