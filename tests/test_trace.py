@@ -577,18 +577,31 @@ def test_a_job_that_dies_of_out_of_memory_is_saved(job, ending):
 
 
 def test_each_process_has_a_file_however_it_ends(job):
-    traced = job("""import multiprocessing, torch
+    traced = job("""import multiprocessing, threading, torch
 def rank(size):
     kept = torch.empty(size * MiB)
     if size == 40:
-        os.kill(os.getpid(), 15)
-        os.read(os.pipe()[0], 1)
+        lock = ctypes.create_string_buffer(64)
+        ctypes.CDLL(None).pthread_mutex_lock(lock)
+        threading.Timer(0.1, os.kill, [os.getpid(), 15]).start()
+        ctypes.CDLL(None).pthread_mutex_lock(lock)  # for ever, as in a collective with a dead rank
 ranks = [multiprocessing.get_context("fork").Process(target=rank, args=[size]) for size in (20, 40)]
 for each in ranks: each.start()
 for each in ranks: each.join()
 assert [each.exitcode for each in ranks] == [0, -15]""")
     assert traced.exit_code == 0 and {path.suffix for path in traced.files} == {".pickle"}
     assert [list(gpumemlab.read_trace(path).sizes) for path in traced.files] == [[40 * MiB], [20 * MiB]]
+
+
+def test_a_job_keeps_its_own_way_of_ending(job):
+    traced = job("""import multiprocessing, signal, time, torch
+kept = torch.empty(20 * MiB)
+with multiprocessing.get_context("fork").Pool(1) as pool:  # its end sends the worker a SIGTERM
+    pool.apply(os.getpid)
+earlier = signal.signal(15, lambda *details: (earlier(*details), time.sleep(0.2), sys.exit(7)))
+os.kill(os.getpid(), 15)
+time.sleep(60)""")
+    assert (traced.exit_code, [path.suffix for path in traced.files]) == (7, [".pickle"])
 
 
 def test_the_users_own_sitecustomize_history_and_profiler_work(job):

@@ -21,7 +21,7 @@ from ..analyse.readers.pickles import load_pickle
 from ..analyse.readers.snapshots import ACCOUNT_KEY
 from ..analyse.sources import Source, from_snapshot
 from .events import Process
-from .recording import SNAPSHOT_SUFFIXES, WRAPPED, from_cupy, save
+from .recording import WRAPPED, from_cupy, is_snapshot_name, save
 
 NO_MEMORY = "started CUDA but allocated no GPU memory, so it has no trace."
 # The shared library through which each pool allocates. A process that used both is saved as PyTorch's.
@@ -112,11 +112,10 @@ def _save(traced: Traced, recorded: list[Recorded], folder: Path, wanted: Path, 
         if process.still_runs():
             unfinished.append(f"{process.name} still runs.")
         if not each.sources:
-            traced.notes.append(f"{process.name} {process.problem or NO_MEMORY}")
+            if process.problem or not recorded[0].sources:  # torchrun itself starts CUDA
+                traced.notes.append(f"{process.name} {process.problem or NO_MEMORY}")
             continue
-        path = (
-            wanted.with_suffix(".csv") if wanted.suffix.lower() in SNAPSHOT_SUFFIXES and not each.snapshot else wanted
-        )
+        path = wanted.with_suffix(".csv") if is_snapshot_name(wanted) and not each.snapshot else wanted
         if traced.files or (os.path.lexists(path) and not (may_replace and path == wanted)):
             path = path.with_stem(new_name(f"{path.stem}-{process.pid}"))
         try:
@@ -126,6 +125,8 @@ def _save(traced: Traced, recorded: list[Recorded], folder: Path, wanted: Path, 
         else:
             traced.files.append(path)
             traced.notes.append(f"The trace of {process.name} is in {path}.")
+            if each.snapshot and not is_snapshot_name(path):
+                traced.notes.append("A CSV lacks PyTorch's stacks and settings: to keep them, name a .pickle file.")
     if unfinished:
         again = shlex.join(["gpumemlab", "trace", "--", str(folder)])
         traced.notes += [*unfinished, f"The events are kept. To read them later, run: {again}"]

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 LIBRARIES = {"cupy": "CuPy", "torch": "PyTorch"}
 MOST_EVENTS = 3_000_000
-SNAPSHOT_SUFFIXES = ".pickle", ".pkl"
 NEXT_STEP = "gpumemlab.cost and gpumemlab.explain take this recording."
 WRAPPED = "made too many allocations to keep, so the pool's history covers only the last part."
 
@@ -206,9 +205,13 @@ def from_cupy(events: Iterable[tuple[Any, ...]], name: str) -> list[Source]:
     return [Source(trace, name, gpu) for gpu, trace in by_gpu.items() if trace or trace.failures]
 
 
+def is_snapshot_name(path: Path) -> bool:
+    return path.suffix.lower() in (".pickle", ".pkl")
+
+
 def save(path: Path, sources: list[Source], snapshot: dict[str, Any] | None) -> None:
     """The name decides between PyTorch's snapshot and a CSV of the sources."""
-    if path.suffix.lower() not in SNAPSHOT_SUFFIXES:
+    if not is_snapshot_name(path):
         write_traces(path, {source.gpu: _with_allocators(source.trace) for source in sources})
     elif snapshot:
         write_file(path, pickle.dumps(snapshot))

@@ -1,8 +1,8 @@
 """Ordinary uses of GPU libraries, for `trace` to account for: python libraries.py CASE."""
 
+import ctypes
 import os
 import sys
-import time
 
 
 def training():
@@ -68,7 +68,9 @@ def ranks():
     torch.distributed.barrier()
     if os.environ["RANK"] == "0":
         torch.empty(200 << 30, dtype=torch.uint8, device="cuda")
-    time.sleep(60)
+    lock = ctypes.create_string_buffer(64)  # the second call waits outside Python, as a collective would
+    for _ in range(2):
+        ctypes.CDLL(None).pthread_mutex_lock(lock)
 
 
 def cufft():

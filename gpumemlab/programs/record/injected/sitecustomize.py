@@ -5,6 +5,7 @@ It waits for the program to import PyTorch or CuPy, watches their pools, and sav
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import signal
@@ -83,14 +84,33 @@ def at_the_end(action: Callable[[], None]) -> None:
     ENDINGS.append(Finalize(None, harmless(action), exitpriority=0))
     if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)
+        listen_for_sigterm()
 
 
-def on_sigterm(number: int, frame: Any) -> None:
-    if signal.getsignal(number) is on_sigterm:  # else the program's own handler is calling this one, and decides
-        signal.signal(number, signal.SIG_DFL)
-        for ending in ENDINGS:
-            ending()
-        os.kill(os.getpid(), number)
+def listen_for_sigterm() -> None:
+    """Python's handlers wait for the main thread, which may be waiting for ever for a rank that has died."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    programs_own = signal.set_wakeup_fd(writer)
+    if programs_own != -1:
+        signal.set_wakeup_fd(programs_own)
+        return
+
+    def listen() -> None:
+        while True:
+            on_sigterm(os.read(reader, 1)[0])
+
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+    threading.Thread(target=listen, name="gpumemlab", daemon=True).start()
+
+
+def on_sigterm(number: int, frame: Any = None) -> None:
+    if signal.getsignal(number) is on_sigterm:  # else the program has set its own handler since, which decides
+        with IS_ENDING:
+            for ending in ENDINGS:
+                ending()
+            ctypes.CDLL(None).signal(number, 0)  # the default, which Python lets only the main thread set
+            os.kill(os.getpid(), number)
 
 
 class TorchWatch:
@@ -100,7 +120,7 @@ class TorchWatch:
         self.saved_worth = (False, 0)  # whether the saved history has a failure, and its length
         # Starting CUDA now would defeat a later fork or a change to CUDA_VISIBLE_DEVICES.
         torch.cuda._lazy_call(harmless(self.start))
-        call_before(torch.autograd.profiler, "_prepare_profiler", leave_cupti)
+        call_before(torch.autograd.profiler, "_prepare_profiler", lambda: ctypes.CDLL(RECORDER).gpumemlab_leave_cupti())
         torch.cuda.memory._record_memory_history = self.hand_over
         if STEPS:
             end_after_steps()
@@ -134,12 +154,6 @@ class TorchWatch:
             save("torch", snapshot)
 
 
-def leave_cupti() -> None:
-    import ctypes
-
-    ctypes.CDLL(RECORDER).gpumemlab_leave_cupti()
-
-
 def end_after_steps() -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -165,6 +179,7 @@ def watch_cupy(cupy: Any) -> None:
     at_the_end(save_events)
 
 
+IS_ENDING = threading.RLock()
 ENDINGS: list[Callable[[], Any]] = []
 FOLDER = os.environ.get("GPUMEMLAB_EVENTS", "")
 RECORDER = os.environ.get("CUDA_INJECTION64_PATH", "")
