@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from itertools import cycle
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
@@ -22,9 +21,9 @@ from ..model.rules import Rules
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import exact_size, format_size
 from ..plots.colours import BLUE, GREY, ORANGE, SERIES, colours_for
-from ..plots.marks import HEIGHT, MARKERS, bars_height, byte_axis, finish, grouped_bars
+from ..plots.marks import MARKERS, byte_axis, finish, grouped_bars
 from ..plots.text import Row
-from .definition import Experiment, Measurement, Overlay, Parameters, Plot, Runs
+from .definition import Experiment, Measurement, Parameters, Plot
 from .methods import Allocators
 from .result import public_function
 
@@ -34,7 +33,6 @@ if TYPE_CHECKING:
 
 # 1 B to 64 MiB in steps of √2, and the 400 B of a small struct.
 SIZES = sorted({math.ceil(2 ** (step / 2)) for step in range(53)} | {400})
-WASTEFUL = 0.25  # of a block's cost
 CLOSE_UP_POINTS = 8  # with fewer sizes near a page, a close-up shows nothing
 CODE = """\
 #include <cuda_runtime.h>
@@ -133,11 +131,10 @@ def _sweep(gpu: GPU, allocator: type[Allocator], parameters: SweepParameters, fo
         found.add("flat", allocator=name, **row)
 
     memory = "host memory" if allocator.host else "memory"
-    sentence = f"{name} has a granularity of {exact_size(rules.granule_bytes)}"
-    sentence += f" and takes {memory} in {exact_size(rules.page_bytes)} pages"
+    granularity, page = exact_size(rules.granule_bytes), exact_size(rules.page_bytes)
     if rules.medium_page_bytes:
-        sentence += f" ({exact_size(rules.medium_page_bytes)} for a block just over {exact_size(rules.shared_max)})"
-    found.summary.append(f"{sentence}.")
+        page += f" and {exact_size(rules.medium_page_bytes)}"
+    found.say(f"{name} has a granularity of {granularity}, and takes {memory} in pages of {page}")
 
 
 def _sweep_all(gpu: GPU, group: list[type[Allocator]], parameters: SweepParameters, found: Measurement) -> Measurement:
@@ -149,24 +146,40 @@ def _sweep_all(gpu: GPU, group: list[type[Allocator]], parameters: SweepParamete
 
 
 def measure(session: Session, parameters: SweepParameters) -> Measurement:
+    """What does a request really cost?
+
+    This measures `sizes` (by default 1 B to 64 MiB) with `allocators`: names or your own subclasses of
+    `gpumemlab.Allocator` (by default all that are safe). It also compares `small_count` blocks of `small_size` with
+    one flat allocation.
+    """
     found = Measurement(profile={"allocators": {}})
     for group in process_groups(parameters.allocators):
         found = session.run(_sweep_all, group, parameters, found)
     found.require_findings()
 
-    sweep, flats = found.rows("sweep"), found.rows("flat")
-    if not sweep:
+    answer = _small_request(found.findings, parameters.small_size)
+    found.summary.insert(0, f"{answer}.")
+    if sweep := found.rows("sweep"):
+        # By bytes and by share together, as the share alone would always pick a request of 1 B.
+        worst = max(sweep, key=lambda row: (row["cost_bytes"] - row["size_bytes"]) * row["wasted_share"])
+        size, cost = exact_size(worst["size_bytes"]), format_size(worst["cost_bytes"])
+        found.say(f"A request of {size} costs {cost} with {worst['allocator']}", "staircase")
+        found.titles["waste"] = answer
+        if worst["cost_bytes"] - worst["size_bytes"] > worst["step_bytes"] / 8:
+            found.advice.append("Size a large block at or under a whole number of pages, or a whole fraction of one.")
+    else:
         found.unanswered = "none of the sizes could be measured"
-    found.summary.insert(0, _small_request(found.findings, parameters.small_size))
-    if sweep:
-        found.summary.append(f"{_most_wasteful(sweep)}.")
-    if flats:
-        found.summary.append(f"{_many_against_flat(flats)}.")
-    if any(row["wasted_share"] >= WASTEFUL and 4 * row["size_bytes"] > row["step_bytes"] for row in sweep):
-        found.advice.append("Keep a large block at or just under a whole number of pages, a half or a third of one.")
-    if any(row["many_bytes"] > row["flat_bytes"] for row in flats):
-        found.advice.append("Allocate one flat buffer and hand out offsets into it, instead of many small blocks.")
-        found.code = CODE
+    if flats := found.rows("flat"):
+        # The ratio is rounded, so that the first allocator stands for those that are about as bad.
+        worst = max(flats, key=lambda row: round(row["many_bytes"] / max(1, row["flat_bytes"])))
+        found.say(
+            f"With {worst['allocator']}, {worst['count']:,} blocks of {exact_size(worst['size_bytes'])} cost "
+            f"{format_size(worst['many_bytes'])}, and one flat allocation costs {format_size(worst['flat_bytes'])}",
+            "flat",
+        )
+        if worst["many_bytes"] > worst["flat_bytes"]:
+            found.advice.append("Allocate one flat buffer and hand out offsets into it, instead of many small blocks.")
+            found.code = CODE
     return found
 
 
@@ -176,55 +189,51 @@ def _small_request(findings: dict[str, Row], size: int) -> str:
         if figures["small_cost_bytes"]:
             by_cost.setdefault(figures["small_cost_bytes"], []).append(allocator)
     if not by_cost:
-        return f"Cannot tell what a request of {exact_size(size)} costs."
+        return f"Cannot tell what a request of {exact_size(size)} costs"
     costs = "; ".join(f"{exact_size(cost)} with {', '.join(allocators)}" for cost, allocators in by_cost.items())
-    return f"Each of many {exact_size(size)} requests costs {costs}."
+    return f"Each of many {exact_size(size)} requests costs {costs}"
 
 
-def _most_wasteful(rows: list[Row]) -> str:
-    # By bytes and by share together, as the share alone would always pick a request of 1 B.
-    worst = max(rows, key=lambda row: (row["cost_bytes"] - row["size_bytes"]) * row["wasted_share"])
-    cost = format_size(worst["cost_bytes"])
-    return f"A request of {exact_size(worst['size_bytes'])} costs {cost} with {worst['allocator']}"
+def _draw_steps(sweep: DataFrame, ax: Axes) -> None:
+    """Allocators of one run with the same costs share a line. The first is on top, so others show where they differ."""
+    alike: dict[tuple[object, ...], list[DataFrame]] = {}
+    for (run, _), rows in sweep.groupby(["origin", "allocator"], sort=False):
+        alike.setdefault((run, *rows.size_bytes, *rows.cost_bytes), []).append(rows)
+    colours = colours_for(sweep.allocator)
+    for index, (rows, *others) in enumerate(alike.values()):
+        names = [table.allocator.iloc[0] for table in (rows, *others)]
+        style = {"label": ",\n".join(names), "color": colours[names[0]], "marker": "."}
+        if sweep.origin.nunique() > 1:
+            label = f"{', '.join(names)}:\n{rows.origin.iloc[0]}"
+            style = {"label": label, "color": SERIES[index % len(SERIES)], "marker": MARKERS[index % len(MARKERS)]}
+        ax.plot(rows.size_bytes, rows.cost_bytes, **style, markersize=4, linewidth=1.2, zorder=100 - index)
 
 
-def _many_against_flat(rows: list[Row]) -> str:
-    worst = max(rows, key=lambda row: row["many_bytes"] / max(1, row["flat_bytes"]))
-    return (
-        f"With {worst['allocator']}, {worst['count']:,} blocks of {exact_size(worst['size_bytes'])} cost "
-        f"{format_size(worst['many_bytes'])}, and one flat allocation costs {format_size(worst['flat_bytes'])}"
-    )
-
-
-def staircase(sweep: DataFrame, ax: Axes) -> Axes:
+def staircase(sweep: DataFrame, title: str, ax: Axes) -> Axes:
     """Draw cost against size, with a close-up of the first few pages under the diagonal, where no cost can lie."""
-    _draw_steps(sweep, ax, log=True, ticks=7)
+    _draw_steps(sweep, ax)
+    ends = [sweep.size_bytes.min() / 2, 2 * sweep.size_bytes.max()]
+    ax.plot(ends, ends, ":", color=GREY, label="no waste")
+    byte_axis(ax, "x", log=True)
+    byte_axis(ax, "y", log=True)
     page = sweep.step_bytes.iloc[0]
     if sweep.size_bytes[sweep.size_bytes.between(page / 2, 4 * page)].nunique() >= CLOSE_UP_POINTS:
         ax.set_xlim(ax.get_ylim())  # the diagonal then runs from corner to corner
         close_up = ax.inset_axes((0.64, 0.08, 0.35, 0.36), xlim=(0, 3.2 * page), ylim=(0, 4.2 * page))
-        _draw_steps(sweep, close_up, log=False, ticks=5)
+        _draw_steps(sweep, close_up)
+        byte_axis(close_up, "x", ticks=4)
+        byte_axis(close_up, "y", ticks=5)
         close_up.tick_params(labelsize=7.5)
         close_up.set_title("close-up, linear", fontsize=9)
-    return finish(ax, _most_wasteful(sweep.to_dict("records")), "requested size", "cost of each block", "both")
+    return finish(ax, title, "requested size", "cost of each block", "both")
 
 
-def _draw_steps(sweep: DataFrame, ax: Axes, log: bool, ticks: int) -> None:
-    """The first allocator lies on top, so the others show where they differ from it."""
-    ends = [sweep.size_bytes.min() / 2, 2 * sweep.size_bytes.max()]
-    ax.plot(ends, ends, ":", color=GREY, label="no waste")
-    for index, (allocator, colour) in enumerate(colours_for(sweep.allocator).items()):
-        rows = sweep[sweep.allocator == allocator]
-        ax.plot(rows.size_bytes, rows.cost_bytes, ".-", color=colour, label=allocator, ms=4, zorder=100 - index)
-    byte_axis(ax, "x", log, ticks)
-    byte_axis(ax, "y", log, ticks)
-
-
-def waste(sweep: DataFrame, ax: Axes) -> Axes:
+def waste(sweep: DataFrame, title: str, ax: Axes) -> Axes:
     """Draw a band for each allocator, as their lines would hide one another."""
     full = 0.7  # the height of 100%, where bands are 1 apart
+    colours = colours_for(sweep.allocator)
     ticks: dict[float, str] = {}
-    for band, (allocator, colour) in enumerate(reversed(colours_for(sweep.allocator).items())):
+    for band, (allocator, colour) in enumerate(reversed(colours.items())):
         rows = sweep[sweep.allocator == allocator]
         tops = band + full * rows.wasted_share
         ax.fill_between(rows.size_bytes, band, tops, color=colour, alpha=0.3, linewidth=0)
@@ -233,46 +242,24 @@ def waste(sweep: DataFrame, ax: Axes) -> Axes:
         ticks |= {band: "0%", band + full / 2: "50%", band + full: "100%"}
     ax.set_yticks(list(ticks), list(ticks.values()), fontsize=8)
     byte_axis(ax, "x", log=True)
-    wasteful = sweep.size_bytes[sweep.wasted_share >= WASTEFUL]
-    subject = f"Requests up to {format_size(wasteful.max())} can waste" if len(wasteful) else "No request wastes"
-    return finish(ax, f"{subject} a quarter of the cost or more", "requested size", "wasted share", "both")
+    ax.figure.set_figheight(2.2 + 0.6 * len(colours))
+    return finish(ax, title, "requested size", "wasted share of the cost", "both")
 
 
-def flat(table: DataFrame, ax: Axes) -> Axes:
+def flat(table: DataFrame, title: str, ax: Axes) -> Axes:
     rows = table.set_index("allocator")
     grouped_bars(ax, {"many blocks": dict(rows.many_bytes), "one flat block": dict(rows.flat_bytes)}, [ORANGE, BLUE])
     byte_axis(ax, "x")
-    return finish(ax, _many_against_flat(table.to_dict("records")), "cost", grid="x")
+    return finish(ax, title, "cost", grid="x")
 
 
-def staircases(runs: Runs, ax: Axes) -> Axes:
-    """Draw several runs. Within one, allocators with the same costs share a line."""
-    styles = zip(cycle(SERIES), cycle(MARKERS[:-1]))
-    for label, sweep in runs.items():
-        lines: dict[tuple[tuple[int, ...], ...], list[str]] = {}
-        for allocator, rows in sweep.groupby("allocator", sort=False):
-            lines.setdefault((tuple(rows.size_bytes), tuple(rows.cost_bytes)), []).append(allocator)
-        for points, allocators in lines.items():
-            colour, marker = next(styles)
-            name = f"{', '.join(allocators)}: {label}"
-            ax.plot(*points, label=name, color=colour, marker=marker, markersize=4, fillstyle="none", linewidth=1)
-    byte_axis(ax, "x", log=True)
-    byte_axis(ax, "y", log=True)
-    title = _most_wasteful([row for sweep in runs.values() for row in sweep.to_dict("records")])
-    return finish(ax, f"{title}, at worst", "requested size", "cost of each block", "both")
-
-
+STAIRCASE = Plot("staircase", "sweep", staircase)
 EXPERIMENT = Experiment(
     "allocation-sweep",
-    "What does a request really cost?",
     SweepParameters,
     measure,
-    plots={
-        "staircase": Plot(staircase, ["sweep"], lambda sweep: HEIGHT + 0.5),
-        "waste": Plot(waste, ["sweep"], lambda sweep: 1.8 + 0.6 * sweep.allocator.nunique()),
-        "flat": Plot(flat, ["flat"], lambda table: bars_height(2 * len(table))),
-    },
-    overlay=Overlay(staircases, "sweep"),
+    plots=[STAIRCASE, Plot("waste", "sweep", waste), Plot("flat", "flat", flat)],
+    overlay=STAIRCASE,
     processes=0,
 )
 allocation_sweep = public_function(EXPERIMENT)

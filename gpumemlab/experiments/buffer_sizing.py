@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import Field
 
@@ -18,15 +18,10 @@ from ..model.rules import Rules
 from ..model.schema import Listed, PositiveSize
 from ..model.search import largest
 from ..model.sizes import KiB, format_size
-from ..plots.marks import Series, bars_height, finish, grouped_bars, share_axis
 from ..plots.text import Row, counted
-from .definition import Experiment, Measurement, Parameters, Plot
-from .overlay import bars_overlay
+from .bars import bar_plot
+from .definition import Experiment, Measurement, Parameters
 from .result import public_function
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from pandas import DataFrame
 
 DATA_SHARES = 0.55, 0.8, 0.93
 CODE = """\
@@ -133,15 +128,15 @@ def _measure(gpu: GPU, parameters: SizingParameters) -> Measurement:
         lost = regions[0] - _regions(gpu, rules)[0]
         for row in found.rows("race"):
             row["largest_block_lost_bytes"] = lost
-        found.summary.append(
-            f"The failed attempts fragmented this GPU: its largest block shrank by {lost:,} B."
-            if lost > 0
-            else "The failed attempts left the largest block as it was, so no reset is needed."
-        )
     return found
 
 
 def measure(session: Session, parameters: SizingParameters) -> Measurement:
+    """How should work buffers be sized?
+
+    Beside each of `data_sizes` (by default 55%, 80% and 93% of the largest block), four strategies choose how many
+    items the buffers hold. `item_sizes` has each buffer's bytes per item.
+    """
     found = session.run(_measure, parameters)
     for name in dict.fromkeys(row["strategy"] for row in found.rows("race")):
         rows = found.rows("race", strategy=name)
@@ -150,13 +145,18 @@ def measure(session: Session, parameters: SizingParameters) -> Measurement:
             "failed_attempts": sum(row["failed_attempts"] for row in rows),
         }
     found.require_findings()
-    ranking = sorted(found.findings.items(), key=lambda item: (-item[1]["share_used"], item[1]["failed_attempts"]))
-    best, *others = (
-        f"{name} uses {figures['share_used']:.2%} of the memory that the data leaves, "
-        f"with {counted(figures['failed_attempts'], 'failed attempt')}."
-        for name, figures in ranking
-    )
-    found.summary = [f"Of the four strategies the best is {ranking[0][0]}: {best}", *others, *found.summary]
+    ranking = sorted(found.findings, key=lambda name: -found.findings[name]["share_used"])
+    for name in ranking:
+        share, failed = found.findings[name].values()
+        outcome = f"uses {share:.2%} of the memory that the data leaves, with {counted(failed, 'failed attempt')}"
+        if name == ranking[0]:
+            found.say(f"The best strategy, {name}, {outcome}", "share-used", "failed-attempts")
+        else:
+            found.say(f"The {name} strategy {outcome}")
+    lost = found.rows("race")[0]["largest_block_lost_bytes"]
+    if lost is not None:
+        damage = f"shrank the largest block by {lost:,} B" if lost > 0 else "did no damage, so no reset is needed"
+        found.say(f"The failed attempts {damage}", "failed-attempts")
     found.advice += [
         "List your buffers in a plan file and ask `gpumemlab plan` for n. If they cannot be listed, use gpumemlab.fit.",
         "If you do retry, first free every buffer of the failed attempt.",
@@ -166,44 +166,8 @@ def measure(session: Session, parameters: SizingParameters) -> Measurement:
     return found
 
 
-def _by_data_size(race: DataFrame, column: str) -> Series:
-    return {
-        f"{format_size(data)} of data": dict(rows.set_index("strategy")[column])
-        for data, rows in race.groupby("data_bytes")
-    }
-
-
-def _mean_shares(race: DataFrame) -> dict[str, float]:
-    """Return the strategies' mean shares, best first."""
-    return dict(race.groupby("strategy").share_used.mean().sort_values(ascending=False))
-
-
-def share_used(race: DataFrame, ax: Axes) -> Axes:
-    grouped_bars(ax, _by_data_size(race, "share_used"), label="{:.2%}".format)
-    share_axis(ax, "x")
-    best, share = next(iter(_mean_shares(race).items()))
-    return finish(ax, f"The best strategy, {best}, uses {share:.2%} of what the data leaves", "share used", grid="x")
-
-
-def failed_attempts(race: DataFrame, ax: Axes) -> Axes:
-    grouped_bars(ax, _by_data_size(race, "failed_attempts"), label="{:.0f}".format)
-    ax.locator_params("x", integer=True)
-    sums = race.groupby("strategy").failed_attempts.sum()
-    title = f"In all, {sums.idxmax()} fails {counted(sums.max(), 'time')} and {sums.idxmin()} {sums.min()}"
-    return finish(ax, title, "failed attempts", grid="x")
-
-
-EXPERIMENT = Experiment(
-    "buffer-sizing",
-    "How should work buffers be sized?",
-    SizingParameters,
-    measure,
-    plots={
-        "share-used": Plot(share_used, ["race"], lambda race: bars_height(len(race))),
-        "failed-attempts": Plot(failed_attempts, ["race"], lambda race: bars_height(len(race))),
-    },
-    overlay=bars_overlay(
-        "race", _mean_shares, "The {first} strategy uses {span} of what the data leaves", "mean share used", shares=True
-    ),
-)
+LABELS = "{data_bytes} of data", "{strategy}"
+SHARE_USED = bar_plot("share-used", "race", "share_used", "share used", *LABELS, exact=False)
+FAILED_ATTEMPTS = bar_plot("failed-attempts", "race", "failed_attempts", "failed attempts", *LABELS, exact=False)
+EXPERIMENT = Experiment("buffer-sizing", SizingParameters, measure, [SHARE_USED, FAILED_ATTEMPTS], overlay=SHARE_USED)
 buffer_sizing = public_function(EXPERIMENT)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import cycle
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
@@ -18,12 +17,12 @@ from ..device.workers import Session
 from ..model.errors import OutOfMemory, Skipped
 from ..model.schema import Listed, PositiveSize
 from ..model.sizes import MiB, exact_size, format_size, round_up
-from ..plots.colours import BLUE, GREEN, ORANGE, PINK, SERIES
-from ..plots.marks import bars_height, byte_axis, finish, grouped_bars
+from ..plots.colours import colours_for
+from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
+from .bars import bar_plot
 from .definition import Experiment, Measurement, Parameters, Plot
 from .methods import Distinct, LoggedGPU, Method, StoredByName, method_name, one_of
-from .overlay import bars_overlay
 from .result import public_function
 
 if TYPE_CHECKING:
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 LOOPS = ["classic", "fill"]
-MOST_STARTS_DRAWN = 5
 CODE = """\
 #include <cuda_runtime.h>
 #include <vector>
@@ -139,78 +137,47 @@ def _measure(gpu: GPU, parameters: BlockParameters) -> Measurement:
 
 
 def measure(session: Session, parameters: BlockParameters) -> Measurement:
+    """How much of the free memory can really be allocated?
+
+    This finds the largest block, and then fills the GPU with each of `loops` from each of `starts`. A loop of your own
+    is a function of the handle and the first block size.
+    """
     found = session.run(_measure, parameters)
     free, largest, withheld, regions = found.findings.values()
-    answer = f"The largest block is {largest:,} B, which is {format_size(free - largest)} less than the free memory"
+    found.say(f"The largest block is {largest:,} B, which is {format_size(free - largest)} less than the free memory")
     if regions > 1:
-        answer += f": the {format_size(free)} that is free lies in {regions} regions that no block spans"
-    found.summary.append(f"{answer}.")
-    for name in dict.fromkeys(row["strategy"] for row in found.rows("outcome")):
-        found.summary.append(f"{_worst_start(found.rows('outcome', strategy=name))}.")
+        found.say(f"The {format_size(free)} that is free lies in {regions} regions that no block spans")
     if withheld:
-        found.summary.append(f"The driver withholds {withheld:,} B, which counts as free but cannot be allocated.")
-    if not found.rows("outcome"):
+        found.say(f"The driver withholds {withheld:,} B, which counts as free but cannot be allocated")
+    outcomes = sorted(found.rows("outcome"), key=lambda row: row["stranded_bytes"])
+    worst_by_loop = {row["strategy"]: row for row in outcomes}
+    for name, row in worst_by_loop.items():  # the last of them titles the plots
+        left, start = format_size(row["stranded_bytes"]), exact_size(row["start_bytes"])
+        found.say(f"The {name} loop leaves up to {left} free, from a start of {start}", "descent", "stranded")
+    if not outcomes:
         found.unanswered = "none of the loops could be run"
     return found
 
 
-def _worst_start(outcomes: list[Row]) -> str:
-    worst = max(outcomes, key=lambda row: row["stranded_bytes"])
-    return (
-        f"The {worst['strategy']} loop leaves up to {format_size(worst['stranded_bytes'])} free, "
-        f"from a start of {exact_size(worst['start_bytes'])}"
-    )
-
-
-def descent(table: DataFrame, outcome: DataFrame, ax: Axes) -> Axes:
-    """Draw free memory after each block size that a loop got, from its largest on."""
-    worst_starts = outcome.groupby("start_bytes").stranded_bytes.max().nlargest(MOST_STARTS_DRAWN).index
-    colours = dict(zip(worst_starts, SERIES, strict=False))
-    lines = dict(zip(table.strategy.unique(), cycle(["o-", ":", "--", "-."])))
-    drawn = table[table.start_bytes.isin(worst_starts)]
-    for (name, start), rows in drawn.groupby(["strategy", "start_bytes"], sort=False):
+def descent(table: DataFrame, title: str, ax: Axes) -> Axes:
+    """Draw the free memory after each block size that a loop got, from its largest on."""
+    colours = colours_for(table.strategy)
+    for (name, _), rows in table.groupby(["strategy", "start_bytes"], sort=False):
         rows = rows.loc[rows.block_bytes.idxmax() :]
         succeeded = rows.blocks > 0
         rows = rows[succeeded | succeeded.shift(fill_value=True)]  # with the failure that follows a success
-        sizes, free = rows.block_bytes, rows.free_bytes.clip(lower=1)
-        ax.plot(sizes, free, lines[name], color=colours[start], ms=4, label=f"{name} from {format_size(start)}")
-        ax.plot(sizes.iloc[-1], free.iloc[-1], "X", color=colours[start], ms=10, markeredgecolor="white")
+        style = {"color": colours[name], "linestyle": ":" if name == "fill" else "-"}
+        if name not in ax.get_legend_handles_labels()[1]:
+            style["label"] = name
+        ax.plot(rows.block_bytes, rows.free_bytes.clip(lower=1), marker="X", markevery=[-1], markersize=9, **style)
     byte_axis(ax, "x", log=True)
     byte_axis(ax, "y", log=True)
     ax.invert_xaxis()
-    meaning = "block size (×: the loop gets no more)"
-    if len(drawn) < len(table):
-        meaning += f", from the {MOST_STARTS_DRAWN} worst starts"
-    worst = outcome.groupby("strategy", sort=False).stranded_bytes.max()
-    ends = ", ".join(f"{name} up to {format_size(left)}" for name, left in worst.items())
-    return finish(ax, f"Left free at the end: {ends}", meaning, "free memory", "both")
+    return finish(ax, title, "block size (a line for each start; ×: the loop gets no more)", "free memory", "both")
 
 
-def stranded(outcome: DataFrame, ax: Axes) -> Axes:
-    series = {
-        name: {f"from {exact_size(row.start_bytes)}": row.stranded_bytes for row in rows.itertuples()}
-        for name, rows in outcome.groupby("strategy", sort=False)
-    }
-    grouped_bars(ax, series, [ORANGE, BLUE, GREEN, PINK])
-    byte_axis(ax, "x")
-    return finish(ax, _worst_start(outcome.to_dict("records")), "still free when the loop ends", grid="x")
-
-
-def _left_free(outcome: DataFrame) -> dict[str, float]:
-    return dict(outcome.groupby("strategy", sort=False).stranded_bytes.max())
-
-
+LEFT_FREE = bar_plot("stranded", "outcome", "stranded_bytes", "free at the end", "from {start_bytes}", "{strategy}")
 EXPERIMENT = Experiment(
-    "decreasing-block",
-    "How much of the free memory can really be allocated?",
-    BlockParameters,
-    measure,
-    plots={
-        "descent": Plot(descent, ["descent", "outcome"]),
-        "stranded": Plot(stranded, ["outcome"], lambda outcome: bars_height(len(outcome))),
-    },
-    overlay=bars_overlay(
-        "outcome", _left_free, "The {first} loop leaves {span} free", "still free at the end, from the worst start"
-    ),
+    "decreasing-block", BlockParameters, measure, [Plot("descent", "descent", descent), LEFT_FREE], overlay=LEFT_FREE
 )
 decreasing_block = public_function(EXPERIMENT)

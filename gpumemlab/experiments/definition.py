@@ -15,15 +15,11 @@ from pydantic import Field
 from ..device.workers import TIMEOUT_SECONDS, Session
 from ..model.errors import OutOfMemory, Skipped
 from ..model.schema import Schema
-from ..plots.marks import HEIGHT
 from ..plots.text import Row
 from .methods import method_name as method_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from pandas import DataFrame
-
-Runs = Mapping[str, "DataFrame"]  # the same table from several runs, by their labels
 
 
 class Parameters(Schema):
@@ -41,14 +37,21 @@ class Measurement:
     tables: dict[str, list[Row]] = field(default_factory=dict)
     findings: dict[str, Any] = field(default_factory=dict)
     summary: list[str] = field(default_factory=list)  # the first sentence is the whole answer
+    titles: dict[str, str] = field(default_factory=dict)  # the plots that can be drawn, with what each shows
     advice: list[str] = field(default_factory=list)
     code: str = ""  # CUDA C++ that compiles as it stands
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by step
     unanswered: str = ""  # the part of the question that the skipped steps leave open
     profile: dict[str, Any] = field(default_factory=dict)  # the fields of a Profile that were measured
 
-    def add(self, table: str, **row: Any) -> None:
+    def add(self, table: str, **row: Any) -> Row:
         self.tables.setdefault(table, []).append(row)
+        return row
+
+    def say(self, sentence: str, *plots: str) -> None:
+        """Add a sentence to the summary, and make it the title of the plots that show it."""
+        self.summary.append(f"{sentence}.")
+        self.titles |= dict.fromkeys(plots, sentence)
 
     def rows(self, table: str, **matching: Any) -> list[Row]:
         """Return the rows of a table that have the given values."""
@@ -79,31 +82,28 @@ def skippable() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Plot:
-    """One picture of a run."""
+    """A picture of one table. `draw` takes the table, the title and the Axes, and may set the figure's height."""
 
-    draw: Callable[..., Axes]  # takes the tables, then the Axes
-    tables: list[str]
-    height: Callable[[DataFrame], float] = lambda first_table: HEIGHT
-
-
-@dataclass(frozen=True)
-class Overlay:
-    """One picture of several runs."""
-
-    draw: Callable[[Runs, Axes], Axes]
+    name: str
     table: str
+    draw: Callable[..., Axes]
+    other_tables: tuple[str, ...] = ()  # given to `draw` last
 
 
 @dataclass(frozen=True)
 class Experiment:
     name: str
-    question: str
     parameters: type[Parameters]
     measure: Callable[[Session, Any], Measurement]
-    plots: Mapping[str, Plot]
-    overlay: Overlay
+    plots: list[Plot]
+    overlay: Plot  # draws the rows of several runs together, which their `origin` column tells apart
     processes: int = 1  # the worker processes to start ahead, besides one for each group of allocators
     all_gpus: bool = False
+
+    @property
+    def question(self) -> str:
+        """The first line of `measure`'s docstring."""
+        return str(self.measure.__doc__).splitlines()[0]
 
     def parse(self, values: Mapping[str, Any]) -> Parameters:
         """Check the values of parameters. None means the default."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import Field
 
@@ -10,19 +10,12 @@ from ..device.handle import MAX_THREADS
 from ..device.probes.heap import PROCESSES, measure_heap
 from ..device.workers import Session
 from ..model.schema import Count, Listed, PositiveSize
-from ..model.sizes import KiB, MiB, ceil_div, exact_size, format_size
-from ..plots.colours import BLUE, ORANGE
-from ..plots.marks import bars_height, byte_axis, finish, grouped_bars, share_axis
-from ..plots.text import counted, percent
-from .definition import Experiment, Measurement, Parameters, Plot
-from .overlay import bars_overlay, span
+from ..model.sizes import KiB, MiB, exact_size, format_size
+from ..plots.text import counted
+from .bars import bar_plot
+from .definition import Experiment, Measurement, Parameters
 from .result import public_function
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from pandas import DataFrame
-
-MOST_LABELS = 18
 CODE = """\
 #include <cuda_runtime.h>
 
@@ -44,7 +37,11 @@ class HeapParameters(Parameters):
 
 
 def measure(session: Session, parameters: HeapParameters) -> Measurement:
-    """The steps are those of `gpu.least_heap`, as each limit must be tried in a process of its own."""
+    """How large must the heap be for malloc in a kernel?
+
+    This finds the minimum limit at which `threads` threads each get `block_size`, as `gpu.least_heap` does. It also
+    measures how much of the default heap is usable with each of `block_sizes`.
+    """
     threads, size = parameters.threads, parameters.block_size
     survey = measure_heap(session, threads, size, parameters.block_sizes)
     default, minimum = survey.default, survey.least
@@ -60,15 +57,11 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
     at_default = f"at the default of {exact_size(default.limit)}, {counted(default.failed, 'allocation')} failed"
     if minimum:
         limit = minimum.limit
-        found.summary.append(f"For {launch}, the heap limit must be {format_size(limit)}; {at_default}.")
-        proof = (
-            "is the driver's minimum"
-            if limit <= survey.minimum_bytes
-            else f"{exact_size(survey.step_bytes)} less fails"
-        )
-        found.summary.append(f"A limit of {limit:,} B works, and {proof}.")
+        found.say(f"For {launch}, the heap limit must be {limit:,} B ({format_size(limit)}); {at_default}", "limits")
+        step = exact_size(survey.step_bytes)
+        found.say("That is the driver's minimum" if limit <= survey.minimum_bytes else f"A limit of {step} less fails")
         if minimum.cost is not None:
-            found.summary.append(f"That heap takes {format_size(minimum.cost)} of GPU memory.")
+            found.say(f"That heap takes {format_size(minimum.cost)} of GPU memory")
         found.advice = [
             "Set the limit before the first kernel that calls malloc, and check every pointer for null."
             if default.failed
@@ -77,57 +70,15 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
         ]
         found.code = CODE.replace("LIMIT_BYTES", str(limit))
     else:
-        found.summary.append(f"Cannot tell the heap limit for {launch}; {at_default}.")
+        found.say(f"Cannot tell the heap limit for {launch}; {at_default}", "limits")
         found.unanswered = "no limit that was tried works"
-    shares = span([row["usable_share"] for row in found.rows("capacity")], percent)
-    found.summary.append(f"Depending on the block size, {shares} of the default heap is usable.")
+    shares = [row["usable_share"] for row in found.rows("capacity")]
+    found.say(f"By block size, {min(shares):.0%} to {max(shares):.0%} of the default heap is usable", "usable-share")
     return found
 
 
-def usable_share(capacity: DataFrame, ax: Axes) -> Axes:
-    """Draw bars, not a line: the capacity is a staircase, so nothing may be read between two sizes."""
-    places = capacity.index
-    bars = ax.bar(places, capacity.usable_share, color=BLUE)
-    stride = ceil_div(len(capacity), MOST_LABELS)
-    if stride == 1:
-        ax.bar_label(bars, fmt=percent, padding=2, fontsize=9)
-    ax.set_xticks(places[::stride], list(map(format_size, capacity.block_bytes[::stride])), rotation=30, ha="right")
-    share_axis(ax)
-    lowest = capacity.loc[capacity.usable_share.idxmin()]
-    heap = format_size(lowest.heap_bytes)
-    title = f"Blocks of {format_size(lowest.block_bytes)} can use {percent(lowest.usable_share)} of the {heap} heap"
-    return finish(ax, title, "block size", "usable share")
-
-
-def limits(trials: DataFrame, ax: Axes) -> Axes:
-    names = [f"{trial.heap_bytes:,} B\n{trial.failed_threads:,} failed" for trial in trials.itertuples()]
-    trials = trials.set_axis(names)
-    series = {"limit": dict(trials.heap_bytes)}
-    if trials.cost_bytes.notna().all():
-        series["cost in GPU memory"] = dict(trials.cost_bytes)
-    grouped_bars(ax, series, [BLUE, ORANGE])
-    byte_axis(ax, "x", ticks=5)
-    which, limit = _deciding_limit(trials).popitem()
-    return finish(ax, f"The {which} is {limit:,} B", grid="x")
-
-
-def _deciding_limit(trials: DataFrame) -> dict[str, float]:
-    working = trials.heap_bytes[trials.failed_threads == 0]
-    if working.empty:
-        return {"largest limit that failed": trials.heap_bytes.max()}
-    return {"minimum heap limit": working.min()}
-
-
-EXPERIMENT = Experiment(
-    "device-heap",
-    "How large must the heap be for malloc in a kernel?",
-    HeapParameters,
-    measure,
-    plots={
-        "usable-share": Plot(usable_share, ["capacity"]),
-        "limits": Plot(limits, ["limits"], lambda trials: bars_height(2 * len(trials))),
-    },
-    overlay=bars_overlay("limits", _deciding_limit, "The {first} is {span}", "heap limit"),
-    processes=PROCESSES,
-)
+# Bars and not a line: the capacity is a staircase, so nothing may be read between two sizes.
+USABLE_SHARE = bar_plot("usable-share", "capacity", "usable_share", "usable share", "blocks of {block_bytes}")
+LIMITS = bar_plot("limits", "limits", "failed_threads", "threads whose malloc failed", "limit of {heap_bytes}")
+EXPERIMENT = Experiment("device-heap", HeapParameters, measure, [USABLE_SHARE, LIMITS], LIMITS, processes=PROCESSES)
 device_heap = public_function(EXPERIMENT)

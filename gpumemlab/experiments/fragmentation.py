@@ -27,9 +27,9 @@ from ..model.trace import Trace
 from ..plots.colours import BLUE, INK, STRANDED
 from ..plots.marks import bars_height, byte_axis, finish
 from ..plots.text import Row
+from .bars import bar_plot
 from .definition import Experiment, Measurement, Parameters, Plot
 from .methods import Allocators, Distinct, LoggedGPU, Method, StoredByName, method_name, one_of
-from .overlay import bars_overlay
 from .result import public_function
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def _run_pattern(gpu: GPU, pattern: Method, page: int, parameters: Fragmentation
     PATTERNS[pattern](gpu, size, max(fewest, count), Random(parameters.seed))
 
 
-def _record(gpu: GPU, parameters: FragmentationParameters) -> tuple[Measurement, dict[str, Trace], int]:
+def _record(gpu: GPU, parameters: FragmentationParameters) -> tuple[Measurement, dict[str, Trace], int, int]:
     """Run each pattern once, so that every allocator gets the same calls. Then end with memory still allocated."""
     found, traces = Measurement(), {}
     page = find_rules(gpu, "malloc").page_bytes
@@ -113,25 +113,17 @@ def _record(gpu: GPU, parameters: FragmentationParameters) -> tuple[Measurement,
             traces[name] = logged.trace
         logged.free_all()
     never_freed = gpu.play(next(iter(traces.values())))[1][-1] if traces else 0
-    return found, traces, never_freed
+    return found, traces, page, never_freed
 
 
-def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace, free: int | None) -> tuple[Row, list[Row]]:
-    """Return a pattern's outcome and a row for each block. `free` is what can be allocated, if the rest is taken."""
+def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace) -> tuple[Row, list[Row]]:
+    """Return a pattern's outcome, and a row for each block. A second play shows whether the first did damage."""
     with gpu.scope(allocator, checked=False) as scope:
         addresses, used = scope.play(trace)
         scope.trim()
         peak, reserved = max(used), scope.used_memory()
         allocated = sum(block.size for block in scope.blocks)
         freed = trace.peak_with(trace.sizes) - allocated
-
-        largest_block = None
-        if free:  # as if the pattern's peak had exactly filled the GPU
-            with gpu.scope(checked=False) as the_rest:
-                if free > peak:
-                    the_rest.allocate(free - peak)
-                largest_block = largest(scope.fits, guess=peak, limit=peak, step=rules.granule_bytes)
-
         scope.free_all()
         outcome = {
             "peak_bytes": peak,
@@ -140,7 +132,7 @@ def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace, free:
             "stranded_bytes": reserved - allocated,
             "live_bytes": allocated,
             "cached_bytes": used[-1] - reserved,
-            "largest_block_bytes": largest_block,
+            "largest_block_bytes": None,
             "left_after_free_bytes": scope.used_memory(),
             "retry_peak_bytes": max(scope.play(trace)[1]),
             "page_bytes": rules.page_bytes,
@@ -157,69 +149,77 @@ def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace, free:
     ]
 
 
-def _take_all_but(ballast: GPU, traces: dict[str, Trace], all_rules: list[Rules]) -> int:
-    """Fill the GPU once, except for more than any of the traces can need. Return what is left."""
-    ballast.require_fill()
-    malloc = find_rules(ballast, "malloc")
-    needs = [
-        sum(2 * rules.rounded(size) for size in trace.sizes) + 4 * max(rules.page_bytes, rules.medium_page_bytes)
-        for trace in traces.values()
-        for rules in all_rules
-    ]
-    hole = ballast.allocate(round_up(max(needs), malloc.page_bytes))
-    take_regions(ballast, malloc.page_bytes)
-    ballast.free(hole)
-    return hole.size
+def largest_block(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace, free: int) -> int:
+    """Return the largest block that fits after a pattern whose peak filled the GPU. Only `free` bytes are left."""
+    with gpu.scope(allocator, checked=False) as scope:
+        peak = max(scope.play(trace)[1])
+        scope.trim()
+        scope.allocate(free - peak, "malloc")
+        return largest(scope.fits, guess=peak, limit=peak, step=rules.granule_bytes)
 
 
 def _play_all(
-    gpu: GPU, group: list[type[Allocator]], traces: dict[str, Trace], found: Measurement
+    gpu: GPU, group: list[type[Allocator]], traces: dict[str, Trace], page: int, found: Measurement
 ) -> tuple[Measurement, int]:
     """Also return the free memory that this process found at its start."""
-    all_rules = {}
-    for allocator in group:
+    on_a_full_gpu = []
+    for done, allocator in enumerate(group):
+        gpu.progress(done / len(group), f"playing the patterns with {allocator.name}")
         with found.step(allocator.name):
-            all_rules[allocator] = find_rules(gpu, allocator)
-
-    with gpu.scope(checked=False) as ballast:
-        free = None
-        # An allocator that must not meet a full GPU comes first, and gets no figure for its largest block.
-        for done, allocator in enumerate(sorted(all_rules, key=lambda allocator: allocator.may_fill)):
-            gpu.progress(done / len(all_rules), f"playing the patterns with {allocator.name}")
-            if allocator.may_fill and not free:
-                with found.step("largest block"):
-                    free = _take_all_but(ballast, traces, list(all_rules.values()))
+            rules = find_rules(gpu, allocator)
             for pattern, trace in traces.items():
                 with found.step(f"{allocator.name}, {pattern}"):
-                    once = partial(play, gpu, allocator, all_rules[allocator], trace, free)
+                    once = partial(play, gpu, allocator, rules, trace)
                     outcome, blocks = retry_if_disturbed(gpu, once, key=lambda answer: answer[0])
-                    found.add("outcome", allocator=allocator.name, pattern=pattern, **outcome)
+                    row = found.add("outcome", allocator=allocator.name, pattern=pattern, **outcome)
                     for block in blocks:
                         found.add("blocks", allocator=allocator.name, pattern=pattern, **block)
+                    if allocator.may_fill:
+                        on_a_full_gpu.append((row, partial(largest_block, gpu, allocator, rules, trace)))
+
+    if on_a_full_gpu:
+        # Filling a GPU is slow, so it is filled once, around a hole that holds any of the patterns.
+        with found.step("largest block"), gpu.scope(checked=False) as ballast:
+            hole = ballast.allocate(round_up(2 * max(row["peak_bytes"] for row, _ in on_a_full_gpu), page))
+            take_regions(ballast, page)
+            ballast.free(hole)
+            for row, find_largest in on_a_full_gpu:
+                row["largest_block_bytes"] = retry_if_disturbed(gpu, partial(find_largest, hole.size))
     return found, gpu.startup.free_bytes
 
 
 def measure(session: Session, parameters: FragmentationParameters) -> Measurement:
-    found, traces, never_freed = session.run(_record, parameters)
+    """Does freed memory come back?
+
+    This plays `patterns`, of about `arena` bytes in blocks of about `block_size`, with `allocators`: names or your own
+    subclasses of `gpumemlab.Allocator` (by default all that are safe). A pattern of your own is a function of the
+    handle, which allocates and frees.
+    """
+    found, traces, page, never_freed = session.run(_record, parameters)
     was_alone = session.alone()
-    for group in process_groups(parameters.allocators) if traces else []:
-        found, free_afterwards = session.run(_play_all, group, traces, found)
-    names = [allocator.name for allocator in parameters.allocators]
-    outcomes = found.tables.get("outcome", [])
-    outcomes.sort(key=lambda row: names.index(row["allocator"]))
+    for group in process_groups(parameters.allocators):
+        found, free_afterwards = session.run(_play_all, group, traces, page, found)
 
     first_pattern = found.rows("outcome", pattern=method_name(parameters.patterns[0]))
     found.findings = {row["allocator"]: {name: row[name] for name in FINDINGS} for row in first_pattern}
     found.require_findings()
-    first_allocator = found.rows("outcome", allocator=first_pattern[0]["allocator"])
-    described = first_pattern + [row for row in first_allocator if row not in first_pattern]
-    found.summary = [_sentence(row, parameters.block_size) for row in described]
-    found.summary.append(_lasting_damage(outcomes))
-    if never_freed and was_alone and session.alone():
+    first, *others = outcomes = found.rows("outcome")
+    found.say(_sentence(first, parameters.block_size), "page-map", "returned")
+    if first["largest_block_bytes"] is not None:
+        found.say(f"The largest block that fits then is {format_size(first['largest_block_bytes'])}")
+    for row in others:
+        if row in first_pattern or row["allocator"] == first["allocator"]:
+            found.say(_sentence(row, parameters.block_size))
+    worst = max(outcomes, key=_lost)
+    if _lost(worst) > 0:
+        found.say(f"With {worst['allocator']}, {format_size(_lost(worst))} is still lost after everything is freed")
+    else:
+        found.say("Freeing everything and emptying the cache gave every byte back, so a retry starts clean")
+    if was_alone and session.alone():
         lost = session.startup.free_bytes - free_afterwards  # type: ignore[union-attr]
         found.add("exit", held_bytes=never_freed, lost_bytes=lost)
         what = f"{lost:,} B less free memory" if lost > 0 else "all of it free again"
-        found.summary.append(f"A process ended with {format_size(never_freed)} allocated, and the next found {what}.")
+        found.say(f"A process ended with {format_size(never_freed)} allocated, and the next found {what}")
     if any(row["returned_bytes"] < row["freed_bytes"] for row in outcomes):
         found.advice = [
             "Free related blocks together: a page comes back only when its last block is freed.",
@@ -233,67 +233,44 @@ def _sentence(row: Row, block_size: int) -> str:
     pattern = f"the pattern {row['pattern']}"
     if row["pattern"] == "every-other":
         pattern = f"freeing every other {exact_size(block_size)} block"
-    sentence = (
+    return (
         f"With {row['allocator']}, {pattern} returns {format_size(row['returned_bytes'])} of the "
         f"{format_size(row['freed_bytes'])} freed, and leaves {format_size(row['stranded_bytes'])} stranded"
     )
-    if row["largest_block_bytes"] is not None:
-        sentence += f"; the largest block that fits is {format_size(row['largest_block_bytes'])}"
-    return f"{sentence}."
 
 
-def _lasting_damage(outcomes: list[Row]) -> str:
-    def loss(row: Row) -> int:
-        # The peak of a cache varies with how it breaks ties, so a higher peak there is no damage.
-        higher_peak = 0 if row["caches"] else row["retry_peak_bytes"] - row["peak_bytes"]
-        return max(row["left_after_free_bytes"], higher_peak)
-
-    worst = max(outcomes, key=loss)
-    if loss(worst) > 0:
-        return f"With {worst['allocator']}, {format_size(loss(worst))} is still lost after everything is freed."
-    return "Freeing everything and emptying the cache gave every byte back, so a retry starts clean."
+def _lost(row: Row) -> int:
+    # The peak of a cache varies with how it breaks ties, so a higher peak there is no damage.
+    higher_peak = 0 if row["caches"] else row["retry_peak_bytes"] - row["peak_bytes"]
+    return max(row["left_after_free_bytes"], higher_peak)
 
 
-def page_map(outcome: DataFrame, blocks: DataFrame, ax: Axes) -> Axes:
+def page_map(outcome: DataFrame, title: str, ax: Axes, blocks: DataFrame) -> Axes:
     from ..plots.pages import draw_maps, measured_maps
 
-    first = outcome.iloc[0]
-    title = f"With {first.allocator}, {first.pattern} leaves {format_size(first.stranded_bytes)} stranded"
-    return draw_maps(measured_maps(blocks, outcome), ax, f"{title} in partly used pages")
+    ax.figure.set_figheight(2 + outcome.allocator.nunique())
+    return draw_maps(measured_maps(blocks, outcome), ax, title)
 
 
-def returned(outcome: DataFrame, ax: Axes) -> Axes:
+def returned(outcome: DataFrame, title: str, ax: Axes) -> Axes:
     places = outcome.index
     ax.barh(places, outcome.freed_bytes, 0.84, color="#d4d4d4", label="freed")
     ax.barh(places - 0.17, outcome.returned_bytes, 0.3, color=BLUE, label="returned")
     ax.barh(places + 0.17, outcome.stranded_bytes, 0.3, color=STRANDED, label="stranded")
-    if outcome.largest_block_bytes.notna().any():
-        largest_blocks = outcome.largest_block_bytes.astype(float)
-        ax.plot(largest_blocks, places, "D", color=INK, markersize=4, label="largest block\nthat fits", clip_on=False)
-    ax.set_yticks(places, list(outcome.allocator + ", " + outcome.pattern), fontsize=8)
+    largest_blocks = outcome.largest_block_bytes.astype(float)
+    ax.plot(largest_blocks, places, "D", color=INK, markersize=4, label="largest block\nthat fits")
+    ax.set_yticks(places, outcome.allocator + ", " + outcome.pattern, fontsize=8)
     ax.set_ylim(len(outcome) - 0.5, -0.5)
     byte_axis(ax, "x")
-    first = outcome.iloc[0]
-    title = f"With {first.allocator}, {first.pattern} frees {format_size(first.freed_bytes)}"
-    return finish(ax, f"{title} and gets {format_size(first.returned_bytes)} back", grid="x")
-
-
-def _shares_returned(outcome: DataFrame) -> dict[str, float]:
-    shares = (outcome.returned_bytes / outcome.freed_bytes.clip(lower=1)).clip(upper=1)
-    return dict(zip(outcome.allocator + ", " + outcome.pattern, shares, strict=True))
+    ax.figure.set_figheight(bars_height(len(outcome)))
+    return finish(ax, title, grid="x")
 
 
 EXPERIMENT = Experiment(
     "fragmentation",
-    "Does freed memory come back?",
     FragmentationParameters,
     measure,
-    plots={
-        "page-map": Plot(page_map, ["outcome", "blocks"], lambda outcome: 1.8 + outcome.allocator.nunique()),
-        "returned": Plot(returned, ["outcome"], lambda outcome: bars_height(len(outcome))),
-    },
-    overlay=bars_overlay(
-        "outcome", _shares_returned, "With {first} gets back {span} of what it frees", "share returned", shares=True
-    ),
+    plots=[Plot("page-map", "outcome", page_map, ("blocks",)), Plot("returned", "outcome", returned)],
+    overlay=bar_plot("returned", "outcome", "stranded_bytes", "stranded", "{allocator}, {pattern}"),
 )
 fragmentation = public_function(EXPERIMENT)

@@ -16,11 +16,11 @@ from ..device.workers import Session
 from ..model.profile import fft_key
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import KiB, MiB, exact_size, format_size
-from ..plots.colours import BLUE, GREEN, GREY, ORANGE, PINK
-from ..plots.marks import bars_height, byte_axis, finish, grouped_bars
+from ..plots.colours import ORANGE
+from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
+from .bars import bar_plot
 from .definition import Experiment, Measurement, Parameters, Plot
-from .overlay import bars_overlay
 from .result import public_function
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def _options(gpu: GPU, parameters: LaunchParameters, found: Measurement) -> None
     if workspaces:
         found.profile["fft_work_bytes"] = workspaces
         beyond = before - gpu.free_memory() - sum(workspaces.values())
-        found.add("options", part="FFT plans, beyond workspaces", size_bytes=beyond)
+        found.add("options", part="FFT plans beyond their workspaces", size_bytes=beyond)
     costs = [row["size_bytes"] for row in found.rows("options")]
     found.findings["options_bytes"] = sum(costs) if costs else None
 
@@ -116,73 +116,47 @@ def _own_costs(found: Measurement) -> list[Row]:
 
 
 def measure(session: Session, parameters: LaunchParameters) -> Measurement:
+    """What is gone before the first array?
+
+    This measures what every process uses, and then what these options would add: a `stack` limit, a device `heap`, and
+    a cuFFT plan of `fft_batch` transforms for each of `fft_lengths`.
+    """
     found = retry_if_disturbed(session, lambda: session.run(_measure, parameters), key=_own_costs)
     *costs, end = found.rows("waterfall")
     total, left = found.findings["card_bytes"], end["size_bytes"]
-    parts = ", ".join(f"{row['part']} {format_size(row['size_bytes'])}" for row in costs if row["size_bytes"])
-    found.summary.append(
-        f"{format_size(total - left)} of {format_size(total)} is gone before the first array ({parts or 'nothing'}), "
-        f"and {format_size(left)} is {end['part']}."
-    )
+    gone = f"{format_size(total - left)} of {format_size(total)} is gone before the first array"
+    found.say(f"{gone}, and {format_size(left)} is {end['part']}", "waterfall")
+    found.say(f"What is gone: {_listed(costs)}")
     if each := found.findings["every_process_bytes"]:
-        found.summary.append(f"Every process uses {format_size(each)} for its context and its first kernel.")
         found.advice.append(f"Use one process for each GPU where you can: each further one takes {format_size(each)}.")
-    if found.rows("options"):
-        largest = max(found.rows("options"), key=lambda row: row["size_bytes"])
-        found.summary.append(
-            f"{_options_total(found.findings['options_bytes'])}, in a process that used them all. "
-            f"The largest is the {largest['part']}, at {format_size(largest['size_bytes'])}."
-        )
+    if options := found.rows("options"):
+        added = found.findings["options_bytes"]  # a stack limit under the default gives memory back
+        found.say(f"The options tried here would {'save' if added < 0 else 'add'} {format_size(abs(added))}", "options")
+        found.say(f"One by one: {_listed(options)}")
     if threads := found.findings["stack_threads"]:
-        found.summary.append(
-            f"Whatever the grid, the stack is reserved for {threads:,} threads: {format_size(threads * KiB)} a KiB."
-        )
+        found.say(f"Whatever the grid, each KiB of stack takes {format_size(threads * KiB)}, for {threads:,} threads")
     return found
 
 
-def _options_total(size: int) -> str:
-    # A stack limit under the default gives memory back.
-    return f"The options tried here would {'save' if size < 0 else 'add'} {format_size(abs(size))}"
+def _listed(rows: list[Row]) -> str:
+    return (
+        ", ".join(f"{row['part']} ({format_size(row['size_bytes'])})" for row in rows if row["size_bytes"]) or "nothing"
+    )
 
 
-def waterfall(table: DataFrame, ax: Axes) -> Axes:
-    """The axis starts just under what is left, or no step could be seen."""
-    total, left = table.size_bytes.sum(), table.size_bytes.iloc[-1]
-    steps, gone = table.iloc[:-1], total - left
-    names, sizes = ["total", *table.part], [total, *table.size_bytes]
-    starts = [0, *(total - steps.size_bytes.cumsum()), 0]
-    colours = [BLUE, *(GREY if part == "unexplained" else ORANGE for part in steps.part), GREEN]
-    bars = ax.barh(names, sizes, 0.7, starts, color=colours, edgecolor=colours, linewidth=0.6)
-    ax.bar_label(bars, list(map(format_size, sizes)), padding=4, fontsize=9)
-    low = max(0, left - gone // 4)
-    ax.set_xlim(low, total + 0.16 * max(1, total - low))
+def waterfall(table: DataFrame, title: str, ax: Axes) -> Axes:
+    """Draw the parts that are gone, each starting where the last one ended. The last row is what is left."""
+    sizes = table.set_index("part").size_bytes.iloc[:-1]
+    bars = ax.barh(sizes.index, sizes, 0.7, left=sizes.cumsum() - sizes, color=ORANGE)
+    ax.bar_label(bars, sizes.map(format_size), padding=4, fontsize=9)
+    ax.set_xlim(0, 1.2 * max(1, sizes.sum()))
     ax.invert_yaxis()
     byte_axis(ax, "x")
-    meaning = "memory left (the axis does not start at 0)" if low else "memory left"
-    return finish(ax, f"{format_size(gone)} is gone before the first array", meaning, grid="x")
+    return finish(ax, title, "memory gone so far", grid="x")
 
 
-def options(table: DataFrame, ax: Axes) -> Axes:
-    grouped_bars(ax, {"cost": dict(table.set_index("part").size_bytes)}, [PINK])
-    byte_axis(ax, "x")
-    title = _options_total(table.size_bytes.sum())
-    return finish(ax, title, "taken only in a process that uses it", grid="x", legend=False)
-
-
-def _gone(waterfall: DataFrame) -> dict[str, float]:
-    parts = waterfall.set_index("part").size_bytes.filter([*UNAVOIDABLE, "other processes"])
-    return {"in all": parts.sum(), **parts}
-
-
+OPTIONS = bar_plot("options", "options", "size_bytes", "taken only in a process that uses it", "{part}")
 EXPERIMENT = Experiment(
-    "launch-cost",
-    "What is gone before the first array?",
-    LaunchParameters,
-    measure,
-    plots={
-        "waterfall": Plot(waterfall, ["waterfall"], lambda table: bars_height(1 + 2 * len(table))),
-        "options": Plot(options, ["options"], lambda table: bars_height(len(table))),
-    },
-    overlay=bars_overlay("waterfall", _gone, "{span} is gone before the first array", "memory"),
+    "launch-cost", LaunchParameters, measure, [Plot("waterfall", "waterfall", waterfall), OPTIONS], overlay=OPTIONS
 )
 launch_cost = public_function(EXPERIMENT)

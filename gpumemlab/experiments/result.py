@@ -6,8 +6,8 @@ import io
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
-from inspect import Parameter, signature
+from functools import cached_property, wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ from ..plots.text import Table
 from ..results.files import table_csv, writable_folder
 from ..results.results import Bundle, read_bundle
 from . import NAMES, find
-from .definition import Experiment, Measurement, Plot
+from .definition import Experiment, Measurement
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -32,8 +32,9 @@ if TYPE_CHECKING:
 
 
 def public_function(experiment: Experiment) -> Callable[..., Result]:
-    """Return the function that users call. Its keywords and its help come from the experiment's parameters."""
+    """Return the function that users call, with the experiment's parameters as keywords and `measure`'s help."""
 
+    @wraps(experiment.measure)
     def run(device: object = "auto", *, out: str | Path | None = None, **values: Any) -> Result:
         experiment.parse(values)  # bad input makes no folder, and a bad folder costs no measurement
         folder = writable_folder(out) if out else None
@@ -44,15 +45,11 @@ def public_function(experiment: Experiment) -> Callable[..., Result]:
             raise RunError(result.reason)
         return result
 
-    device, out, _ = signature(run).parameters.values()
-    keywords = []
-    run.__doc__ = f"{experiment.question}\n\nout: a folder to save the result under"
-    for name, field in experiment.parameters.model_fields.items():
-        keywords.append(Parameter(name, Parameter.KEYWORD_ONLY, default=field.default))
-        run.__doc__ += f"\n{name}: {field.description}"
-    run.__signature__ = signature(run).replace(parameters=[device, *keywords, out])  # type: ignore[attr-defined]
+    device, out, _ = signature(run, follow_wrapped=False).parameters.values()
+    fields = experiment.parameters.model_fields
+    keywords = [out.replace(name=name, default=field.default, annotation=out.empty) for name, field in fields.items()]
+    run.__signature__ = Signature([device, *keywords, out])  # type: ignore[attr-defined]
     run.__name__ = run.__qualname__ = experiment.name.replace("-", "_")
-    run.__module__ = experiment.measure.__module__
     return run
 
 
@@ -101,6 +98,7 @@ def measure(experiment: Experiment, device: object, values: Mapping[str, Any], *
         advice=found.advice,
         code=found.code,
         skipped=found.skipped,
+        plots=found.titles,
         tables={name: len(rows) for name, rows in found.tables.items()},
         **outcome,
     )
@@ -129,12 +127,8 @@ class Result:
 
         self._notes = [note] if note else []
         self._why_missing = record.reason or "; ".join(dict.fromkeys(record.skipped.values())) or "it was not measured"
-        self._plots: Mapping[str, Plot] = find(record.experiment).plots if record.experiment in NAMES else {}
-        self._drawable = {
-            name: plot
-            for name, plot in self._plots.items()
-            if record.tables.keys() >= set(plot.tables) and record.format_version > 1  # format 1 has other columns
-        }
+        plots = find(record.experiment).plots if record.experiment in NAMES else []
+        self._plots = {plot.name: plot for plot in plots}
 
     @cached_property
     def tables(self) -> dict[str, DataFrame]:
@@ -153,38 +147,35 @@ class Result:
 
         from ..plots.style import Picture
 
-        known = [*self._plots, *self.record.plots]
-        if name and name not in known:
-            raise unknown("plot", name, known)
-        chosen = [each for each in {**self._drawable, **self.record.plots} if name in (None, each)]
-        plots = [self._drawable[each] for each in chosen if each in self._drawable]
-        height = max((plot.height(self.tables[plot.tables[0]]) for plot in plots), default=HEIGHT)
-        picture = Picture(f"{self.record.origin.capitalize()}: {self.record.provenance.gpu}", len(chosen) or 1, height)
+        titles = self.record.plots
+        if name and name not in titles | self._plots:
+            raise unknown("plot", name, titles | self._plots)
+        chosen = [each for each in titles if name in (None, each)]
+        picture = Picture(f"{self.record.origin.capitalize()}: {self.record.provenance.gpu}", len(chosen) or 1)
         if not chosen:
             finish(picture.axes[0], f"Nothing to plot: {self._why_missing}").set_axis_off()
         for ax, each in zip(picture.axes, chosen, strict=False):
-            if plot := self._drawable.get(each):
-                plot.draw(*(self.tables[table] for table in plot.tables), ax)
-            else:  # only the stored picture is left, as for a user's notebook
+            plot = self._plots.get(each)
+            if plot and self.record.format_version > 1:
+                plot.draw(self.tables[plot.table], titles[each], ax, *map(self.tables.get, plot.other_tables))
+            else:  # a user's notebook drew it, or the tables have other columns: only the stored picture is left
                 ax.imshow(Image.open(io.BytesIO(self._bundle.files[f"{each}.png"])).convert("RGB"))
-                finish(ax, self.record.plots[each], grid="").set_axis_off()
+                finish(ax, titles[each], grid="").set_axis_off()
+        if len(chosen) > 1:
+            picture.set_figheight(len(chosen) * max(HEIGHT, picture.get_figheight()))
         return picture
 
     def bundle(self) -> Bundle:
         """Return the result with its plots, which are drawn once."""
-        if not self.record.plots:
-            pictures = {name: self.plot(name) for name in self._drawable}
-            alt_texts = {name: picture.alt for name, picture in pictures.items()}
-            images = {f"{name}.png": picture.png() for name, picture in pictures.items()}
-            self.record = self.record.model_copy(update={"plots": alt_texts})
-            self._bundle = replace(self._bundle, record=self.record, files={**self._bundle.files, **images})
+        files = self._bundle.files
+        images = {f"{name}.png": self.plot(name).png() for name in self.record.plots if f"{name}.png" not in files}
+        self._bundle = replace(self._bundle, files={**files, **images})
         return self._bundle
 
     def show(self, name: str) -> markup.Html:
         """Show one plot or table in a notebook, or say why there is none."""
-        files = self.bundle().files
         if name in self.record.plots:
-            return markup.image(files[f"{name}.png"], self.record.plots[name])
+            return markup.image(self.bundle().files[f"{name}.png"], self.record.plots[name])
         if name in self.record.tables:
             return markup.table(Table(self.tables[name].to_dict("records"), exact=True))
         if self.status == "ok" and name not in self._plots:
