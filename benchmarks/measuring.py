@@ -8,13 +8,14 @@ import tempfile
 import time
 from bisect import bisect_left
 
-import gpumemlab
 from gpumemlab.device.session import Session
 from gpumemlab.device.steps import heap as heap_probing
 from gpumemlab.device.steps import heap_limit
 from gpumemlab.device.steps.filling import take_largest
 from gpumemlab.device.steps.holding import Holding
 from gpumemlab.device.steps.rules import find_rules
+
+import gpumemlab
 from gpumemlab.device.targets import resolve
 from gpumemlab.experiments import allocation_sweep
 from gpumemlab.model.sizes import GiB, MiB, ceil_div

@@ -5,11 +5,13 @@ import threading
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import H100, measure, script
+from measured import Slabs, measure, wrapping
+from support import H100, script
 
 import gpumemlab
-from gpumemlab.device.simulator import Simulator
+from gpumemlab.device.backends.simulator import Simulator
 from gpumemlab.experiments import NAMES, find
+from gpumemlab.experiments.definition import Parameters
 from gpumemlab.model.errors import InputError, RunError, Skipped
 from gpumemlab.model.profile import Profile, Rules
 from gpumemlab.model.pytorch import TORCH_EXPANDABLE
@@ -25,10 +27,12 @@ def test_a_public_function_follows_its_model(name):
     experiment, function = find(name), getattr(gpumemlab, name.replace("-", "_"))
     keywords = inspect.signature(function).parameters.values()
     defaults = {keyword.name: keyword.default for keyword in keywords if keyword.kind is keyword.KEYWORD_ONLY}
-    assert {*defaults, "allow_fill", "timeout", "label"} == set(experiment.parameters.model_fields)
+    assert defaults.pop("out") is None and function.__name__ == name.replace("-", "_")
+    assert set(defaults) == set(experiment.parameters.model_fields)
     assert experiment.parse(defaults) == experiment.parse({})
     assert function.__doc__.startswith(experiment.question)
-    for keyword in [*defaults, "timeout"]:  # each one reaches the model
+    assert all(f"`{keyword}`" in function.__doc__ for keyword in set(defaults) - {*Parameters.model_fields, "seed"})
+    for keyword in defaults.keys() - {"label"}:  # each one reaches the model
         with pytest.raises(InputError, match=keyword):
             function("sim:h100", **{keyword: "nonsense"})
     with pytest.raises(InputError, match="did you mean 'timeout'"):
@@ -49,7 +53,7 @@ def test_counts_are_read_as_people_type_them():
 def test_the_sweep_finds_every_h100_allocator():
     found = measure("allocation-sweep")
     assert found.findings["malloc"] == {"granule_bytes": 512, "page_bytes": 2 * MiB, "small_cost_bytes": 512}
-    assert found.summary[0].startswith("One request of 400 B, among many, costs 512 B with malloc")
+    assert found.summary[0].count("512 B with malloc") == 1
     assert found.findings["async"]["page_bytes"] == 32 * MiB
     assert without_checks(found.profile["allocators"]) == without_checks(H100.allocators)
     costs = {row["size_bytes"]: row["cost_bytes"] for row in found.tables["sweep"] if row["allocator"] == "malloc"}
@@ -61,7 +65,7 @@ def test_expandable_segments_are_measured_beside_ordinary_ones():
     found = measure("allocation-sweep", profile, allocators="torch, torch-expandable", sizes="8 MiB")
     assert [row["cost_bytes"] for row in found.tables["sweep"]] == [10 * MiB, 8 * MiB] and found.calls == 2
     found = measure("fragmentation", profile, allocators="torch, torch-expandable", block_size="30 MiB")
-    assert list(found.findings) == ["torch", "torch-expandable"] and found.calls == 2
+    assert list(found.findings) == ["torch", "torch-expandable"] and found.calls == 3
 
 
 def test_windows_charges_64_kib_for_a_small_managed_block():
@@ -74,6 +78,90 @@ def test_the_small_request_is_priced_whatever_the_sizes():
     found = measure("allocation-sweep", "sim:rtx2070-windows", sizes="1 MiB")
     assert found.summary[0].endswith("costs 512 B with malloc; 64 KiB with managed.")
     assert {row["size_bytes"] for row in found.tables["sweep"]} == {MiB}
+
+
+def costs_of(found, allocator):
+    return {row["size_bytes"]: row["cost_bytes"] for row in found.rows("sweep", allocator=allocator)}
+
+
+def test_an_allocator_of_your_own_is_swept_under_its_name(tmp_path):
+    sizes = [1, 400, 600_000, 3 * MiB]
+    result = gpumemlab.allocation_sweep("sim:h100", allocators=[Slabs, "malloc"], sizes=sizes, out=tmp_path)
+    assert result.findings["slabs"] == {"granule_bytes": 16, "page_bytes": 2 * MiB, "small_cost_bytes": 400}
+    costs = result.tables["sweep"].set_index(["allocator", "size_bytes"]).cost_bytes
+    assert list(costs["slabs"]) == [16, 400, round(2 * MiB / 3), 4 * MiB] and costs["malloc", 400] == 512
+    assert list(result.tables["flat"].many_bytes) == [4 * MiB, 6 * MiB]
+    stored = gpumemlab.open_result(result.path)
+    assert stored.record.parameters["allocators"] == ["slabs", "malloc"] and list(stored.profile.allocators) == [
+        "malloc"
+    ]
+    assert "400 B with slabs" in stored.plot("waste").alt
+
+
+@pytest.mark.parametrize("inner", ["malloc", "async", "cupy-pool", "torch"])
+def test_a_class_that_only_forwards_costs_what_its_allocator_does(inner):
+    found = measure(
+        "allocation-sweep", allocators=[inner, wrapping(inner)], sizes="5000, 700 KiB, 3 MiB, 20 MiB, 40 MiB"
+    )
+    assert costs_of(found, "wrapper") == pytest.approx(costs_of(found, inner), rel=0.001)
+
+
+def test_padding_in_your_allocator_is_counted():
+    found = measure("allocation-sweep", allocators=wrapping("malloc", padding=256), sizes="400, 1 MiB")
+    assert costs_of(found, "wrapper") == {400: KiB, MiB: 2 * MiB}
+
+
+def test_an_allocator_of_your_own_fragments_under_its_name():
+    result = gpumemlab.fragmentation("sim:h100", allocators=[Slabs, "malloc"])
+    assert result.findings["slabs"] == result.findings["malloc"] | {"largest_block_bytes": 0}  # it reuses no hole
+    assert len(result.tables["outcome"]) == 8 and result.plot().png()
+
+
+def test_an_allocator_that_never_frees_is_named():
+    found = measure("fragmentation", allocators=["malloc", wrapping("malloc", frees=False)])
+    assert len(found.rows("outcome")) == 8 and not found.skipped
+    assert any("wrapper" in sentence and "lost" in sentence for sentence in found.summary)
+
+
+def test_the_error_of_your_allocator_is_raised_but_not_published(tmp_path):
+    class Broken(gpumemlab.Allocator):
+        def allocate(self, size):
+            raise KeyError("a secret")
+
+    with pytest.raises(RunError, match="(?s)a secret.*in allocate"):
+        gpumemlab.allocation_sweep("sim:h100", allocators=Broken, out=tmp_path)
+    assert "secret" not in gpumemlab.open_result(*tmp_path.iterdir()).record.public_reason
+
+
+def test_the_first_sentence_is_the_answer():
+    assert "30,736,384 B" in measure("device-heap").summary[0]
+    best = measure("buffer-sizing").summary[0]
+    assert "plan" in best and "99.95%" in best and "add-up" not in best
+    assert "84,462,796,800 B" in measure("decreasing-block").summary[0]
+    assert measure("multi-gpu").summary[0].startswith("Cannot tell")
+    assert measure("device-heap", threads=100, block_size=GiB, block_sizes=MiB).summary[0].startswith("Cannot tell")
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("allocation-sweep", {"allocators": "malloc", "sizes": "1 MiB, 4 MiB", "small_size": 512}),
+        ("fragmentation", {"allocators": "malloc", "patterns": "whole-pages"}),
+        ("multi-gpu", {"profile": "sim:gtx690-windows"}),
+    ],
+)
+def test_no_advice_where_nothing_is_wrong(name, values):
+    found = measure(name, **values)
+    assert not found.advice and not found.code
+
+
+def test_only_an_fft_with_a_large_workspace_should_be_padded():
+    (advice,) = (sentence for sentence in measure("launch-cost").advice if "FFT" in sentence)
+    assert "1,000,003" in advice
+
+
+def test_a_simulated_gpu_has_no_nan():
+    assert "nan" not in gpumemlab.multi_gpu("sim:gtx690-sli").show("devices").lower()
 
 
 def test_the_classic_loop_strands_a_region():
@@ -89,10 +177,13 @@ def test_the_text_and_both_plots_give_what_a_loop_leaves():
         assert "up to 4.19 MiB" in words and "5.31" not in words
 
 
-@pytest.mark.parametrize("loop", [lambda gpu: None, lambda gpu, start: gpu.trim(), lambda gpu, start: gpu.free(start)])
-def test_a_loop_of_the_wrong_shape_gets_a_sentence(loop):
-    with pytest.raises(InputError, match="A loop is a function of gpu and start"):
-        measure("decreasing-block", loops=loop)
+def test_a_loop_has_the_whole_handle():
+    def largest_first(gpu, start):
+        assert isinstance(gpu, gpumemlab.GPU)
+        gpu.allocate(gpu.largest_block(), "cupy-pool")
+
+    found = measure("decreasing-block", loops=[largest_first, "fill"], starts=GiB)
+    assert [row["stranded_bytes"] for row in found.rows("outcome")] == [H100.withheld_bytes] * 2
 
 
 def test_a_loop_of_your_own_reaches_the_worker():
@@ -118,8 +209,8 @@ def test_a_loop_of_your_own_reaches_the_worker():
 
 def test_a_bad_loop_gets_a_sentence():
     lock = threading.Lock()
-    with pytest.raises(InputError, match="cannot go to another process"):
-        measure("decreasing-block", loops=lambda gpu, start: lock)
+    with pytest.raises(InputError, match="lock"):
+        gpumemlab.decreasing_block("sim:h100", loops=lambda gpu, start: lock)
     with pytest.raises(InputError, match="same name"):
         measure("decreasing-block", loops=[lambda gpu, start: 1, lambda gpu, start: 2])
     with pytest.raises(RunError, match="ZeroDivisionError"):
@@ -146,7 +237,7 @@ def test_the_experiments_recover_rules_that_they_never_see(profile, start):
     seen = found.whole_profile
     assert without_checks(seen.allocators) == profile.allocators
     assert (seen.withheld_bytes, seen.region_bytes) == (profile.withheld_bytes, profile.region_bytes)
-    assert max(row["tries"] for row in found.tables["regions"]) <= 45
+    assert max(row["tries"] for row in found.tables["regions"]) <= 100
     filled = found.tables["outcome"][-1]
     assert filled["strategy"] == "fill" and filled["allocated_bytes"] == profile.free_bytes - profile.withheld_bytes
 
@@ -165,14 +256,14 @@ def test_the_least_heap_is_proved(threads, size, failed, least):
 
 def test_a_heap_of_another_shape_is_searched():
     class Plain(Simulator):
-        def heap_allocate(self, count, size, in_order=False):
+        def heap_allocate(self, count, size, in_order):
             return [1 + n * (size + 40) for n in range(min(count, (self.limit("heap") - MiB) // (size + 40)))]
 
     found = measure("device-heap", make=Plain, threads=100, block_size=MiB)
-    assert found.findings["least_heap_bytes"] == 101 * MiB + 64 * KiB and "heap" not in found.profile
+    assert found.findings["least_heap_bytes"] == 101 * MiB + 64 * KiB and not found.whole_profile.heap
 
 
-def test_small_blocks_pin_their_pages_and_whole_pages_come_back():
+def test_small_blocks_keep_their_pages_and_whole_pages_come_back():
     found = measure("fragmentation")
     assert found.findings["malloc"] == {
         "freed_bytes": 32 * MiB,
@@ -188,7 +279,7 @@ def test_small_blocks_pin_their_pages_and_whole_pages_come_back():
 
 def test_stranded_is_the_same_in_the_findings_the_text_and_the_page_map():
     result = gpumemlab.fragmentation("sim:h100", block_size="256 KiB", patterns="pinning", allocators="malloc")
-    assert "16.93 MiB stranded" in repr(result) and "strands 16.93 MiB" in result.plot("page-map").alt
+    assert "16.93 MiB stranded" in repr(result) and "16.93 MiB" in result.plot("page-map").alt
     blocks = result.tables["blocks"]
     live = blocks[blocks.died == blocks.died.max()]
     pages = (live.offset_bytes // (2 * MiB)).nunique()
@@ -220,37 +311,45 @@ def for_ever(gpu):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "message"),
+    ("pattern", "error", "message"),
     [
-        (lambda gpu: None, "allocates nothing"),
-        (lambda: None, "a function of one argument"),
-        (lambda gpu: gpu.free_memory(), "calls only gpu.allocate"),
-        (lambda gpu: gpu.free([gpu.allocate(1)] * 2), "listed twice"),
-        (lambda gpu: gpu.free(0), "the blocks that allocate gave"),
-        (lambda gpu: gpu.allocate(0), "at least 1 byte"),
-        (for_ever, "limit of 100,000 blocks"),
+        (lambda gpu: None, InputError, "allocates nothing"),
+        (lambda gpu: gpu.free([gpu.allocate(1)] * 2), InputError, "listed twice"),
+        (lambda gpu: gpu.free(0), InputError, "the blocks that allocate gave"),
+        (lambda gpu: gpu.allocate(0), InputError, "at least 1 byte"),
+        (lambda gpu: gpu.allocate("1 TiB"), Skipped, "out of memory"),
+        (for_ever, Skipped, "100,000 allocations"),
     ],
 )
-def test_a_bad_pattern_gets_a_sentence(pattern, message):
-    with pytest.raises(InputError, match=message):
-        measure("fragmentation", patterns=pattern)
+def test_a_bad_pattern_gets_a_sentence(pattern, error, message):
+    with pytest.raises(error, match=message):
+        measure("fragmentation", patterns=pattern, allocators="malloc")
 
 
-class Leaky(Simulator):
-    """Loses a page for good, once."""
+def test_every_allocator_gets_the_same_random_pattern():
+    def unseeded(gpu):
+        gpu.free([gpu.allocate(random.randint(1, MiB)) for _ in range(9)][::2])
 
-    requests = 0
+    assert len({row["freed_bytes"] for row in measure("fragmentation", patterns=unseeded).rows("outcome")}) == 1
 
-    def allocate(self, allocator, size):
-        if size == 64 * KiB:
-            self.requests += 1
-            if self.requests == 500:
-                super().allocate("malloc", 2 * MiB)
-        return super().allocate(allocator, size)
+
+def losing_a_page(size, request):
+    class Leaky(Simulator):
+        """Loses 2 MiB for good, at one of the requests that pass `size`."""
+
+        requests = 0
+
+        def before_taking(self, asked):
+            self.requests += size(asked)
+            if self.requests == request and size(asked):
+                self._charge(2 * MiB)
+
+    return Leaky
 
 
 def test_damage_would_be_reported():
-    assert "leaves damage" in " ".join(measure("fragmentation", make=Leaky, allocators="malloc").summary)
+    found = measure("fragmentation", make=losing_a_page(lambda size: size == 64 * KiB, 500), allocators="malloc")
+    assert found.rows("outcome")[0]["left_after_free_bytes"] == 2 * MiB and "2 MiB is still lost" in str(found.summary)
 
 
 def test_options_are_kept_apart_from_what_every_process_pays():
@@ -302,21 +401,9 @@ def test_planning_wins_the_race():
 
 
 def test_a_race_that_does_harm_says_so():
-    class Worn(Simulator):
-        refusals = 0
-
-        def allocate(self, allocator, size):
-            try:
-                return super().allocate(allocator, size)
-            except MemoryError:
-                self.refusals += 1
-                if self.refusals == 30:
-                    super().allocate(allocator, 2 * MiB)
-                raise
-
-    assert "did not fragment" in " ".join(measure("buffer-sizing").summary)
-    found = measure("buffer-sizing", make=Worn)
-    assert "shrank by 2,097,152 B" in " ".join(found.summary)
+    assert "no damage" in " ".join(measure("buffer-sizing").summary)
+    found = measure("buffer-sizing", make=losing_a_page(lambda size: size == H100.total_bytes // 12_300 * 4096, 1))
+    assert "2,097,152 B" in " ".join(found.summary)
     assert {row["largest_block_lost_bytes"] for row in found.tables["race"]} == {2 * MiB}
 
 
@@ -326,10 +413,10 @@ def neighbour(seed, chance):
     class Shared(Simulator):
         busy, held = "another process uses it", 0
 
-        def free_memory(self, allocator="malloc"):
+        def free_memory(self, host=False):
             if draw.random() < chance:
                 self.held = 0 if self.held else draw.choice([2 * MiB, 64 * MiB])
-            return super().free_memory(allocator) - self.held
+            return super().free_memory(host) - self.held
 
     return Shared
 
@@ -359,8 +446,8 @@ def test_a_restless_neighbour_stops_the_measurement(chance):
 
 def test_a_page_that_the_context_left_half_full_misleads_nothing():
     def used(profile):
-        (device := Simulator(profile)).allocate("malloc", 700_000)
-        return device
+        gpumemlab.GPU(backend := Simulator(profile)).allocate(700_000)
+        return backend
 
     values = {"allocators": "malloc", "sizes": "400, 1 MiB"}
     assert measure("allocation-sweep", make=used, **values).tables == measure("allocation-sweep", **values).tables

@@ -7,10 +7,10 @@ from matplotlib.colors import to_hex
 from support import DATA, TESTS
 
 import gpumemlab
-from gpumemlab.device.targets import SIMULATED
+from gpumemlab.device.devices import SIMULATED
 from gpumemlab.experiments import NAMES, find
-from gpumemlab.experiments.common.overlay import MAX_RUNS, overlay
-from gpumemlab.experiments.common.result import Result, measure
+from gpumemlab.experiments.overlay import MAX_RUNS, overlay
+from gpumemlab.experiments.result import Result, measure
 from gpumemlab.plots.marks import finish
 from gpumemlab.plots.style import Picture
 from gpumemlab.results.results import Bundle
@@ -36,19 +36,29 @@ def covers_the_plot(picture, artist):
 def test_an_overlay_tells_its_runs_apart_and_covers_no_point(name):
     picture = overlay(name, [("$same^$", run(name).bundle())] * 2)
     labels = legend_of(picture)
+    labels = [label for label in labels if label != "no waste"]
     assert all("$same^$ (simulated)" in label for label in labels) and len(set(labels)) == len(labels) >= 2
     assert picture.alt and not covers_the_plot(picture, picture.axes[0].get_legend())
 
 
 def test_an_overlay_keeps_allocators_that_differ_only_in_large_requests():
     bundle = run("allocation-sweep", sizes="400, 3 MiB", allocators="malloc, async, cupy-pool").bundle()
-    labels = legend_of(overlay("allocation-sweep", [("a", bundle)]))
-    assert labels == ["malloc, cupy-pool: a (simulated)", "async: a (simulated)"]
+    labels = legend_of(overlay("allocation-sweep", [("a", bundle), ("b", bundle)]))
+    assert [label.partition(":")[0] for label in labels[:4]] == ["malloc, cupy-pool", "async"] * 2
 
 
-def test_the_launch_overlay_gives_totals():
-    picture = overlay("launch-cost", [(device, run("launch-cost", device).bundle()) for device in ("sim:h100", RTX)])
-    assert picture.alt == "1009 MiB to 1.42 GiB is gone before the first array"
+def test_an_overlay_has_a_bar_for_each_run_and_names_the_run_of_its_title():
+    runs = [(stack, run("launch-cost", stack=stack).bundle()) for stack in ("2 KiB", "8 KiB")]
+    picture = overlay("launch-cost", runs)
+    assert [len(bars) for bars in picture.axes[0].containers] == [6, 6] and picture.alt.startswith("2 KiB (simulated)")
+
+
+def test_bars_are_labelled_in_the_unit_of_their_column():
+    def labels(name, plot):
+        return {text.get_text() for text in run(name).plot(plot).axes[0].texts}
+
+    assert labels("decreasing-block", "stranded") == {"4.19 MiB", "2.19 MiB"}
+    assert labels("device-heap", "limits") == {"6", "1", "0"} and "17%" in labels("device-heap", "usable-share")
 
 
 def test_an_overlay_says_when_it_leaves_runs_out():
@@ -77,7 +87,7 @@ def test_a_long_title_parts_no_size_from_its_unit():
 @pytest.mark.filterwarnings("error")
 def test_many_starts_still_make_a_plot():
     picture = run("decreasing-block", starts=range(1 << 28, 1 << 33, 1 << 28)).plot("descent")
-    assert picture.png() and len(legend_of(picture)) == 10 and "5 worst starts" in picture.axes[0].get_xlabel()
+    assert picture.png() and legend_of(picture) == ["classic", "fill"] and len(picture.axes[0].lines) == 62
 
 
 def test_each_band_of_waste_has_a_scale():

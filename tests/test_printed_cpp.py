@@ -4,12 +4,17 @@ import shutil
 import subprocess
 
 import pytest
-from support import measure
+from measured import measure
 
 from gpumemlab.model.sizes import GiB, MiB
 
-WITH_CODE = ["buffer-sizing", "decreasing-block", "device-heap"]
-# A card that keeps back the end of its memory, and gives the rest in whole pages.
+WITH_CODE = {
+    "allocation-sweep": {"allocators": "malloc", "sizes": 400},
+    "buffer-sizing": {},
+    "decreasing-block": {},
+    "device-heap": {},
+}
+# A GPU that keeps back the end of its memory, and gives the rest in whole pages.
 RUNTIME = """
 #pragma once
 #include <cstddef>
@@ -20,6 +25,7 @@ static cudaError_t pending;
 inline cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { *free = *total = card_free; return cudaSuccess; }
 inline cudaError_t cudaDeviceSetLimit(cudaLimit, size_t size) { heap = size; return cudaSuccess; }
 inline cudaError_t cudaGetLastError() { cudaError_t last = pending; pending = cudaSuccess; return last; }
+inline cudaError_t cudaFree(void*) { return cudaSuccess; }
 inline cudaError_t cudaMalloc(void** pointer, size_t size) {
     size_t cost = (size + page - 1) / page * page;
     if (cost + withheld > card_free) return pending = cudaErrorMemoryAllocation;
@@ -33,6 +39,11 @@ MAIN = """
 #include <cstdlib>
 int main(int, char** words) {
     card_free = strtoull(words[1], nullptr, 10);
+    if (words[2]) {
+        FlatBuffer flat(1000);
+        for (size_t bytes : {400ul, 1ul, 600ul, ~0ul, 584ul, 1ul}) printf("%zu ", size_t(flat.allocate(bytes)));
+        return 0;
+    }
     size_t items[] = {4096, 12, 100};
     void* buffers[3] = {};
     size_t n = allocate_work_buffers(items, 3, buffers);
@@ -47,7 +58,7 @@ int main(int, char** words) {
 
 @pytest.fixture(scope="module")
 def snippets():
-    return {name: measure(name).code for name in WITH_CODE}
+    return {name: measure(name, **values).code for name, values in WITH_CODE.items()}
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +69,7 @@ def program(snippets, tmp_path_factory):
     (folder / "cuda_runtime.h").write_text(RUNTIME)
     (folder / "main.cpp").write_text("\n".join([*snippets.values(), MAIN]))
     subprocess.run(["g++", "-std=c++11", "-Wall", "-Wextra", "-Werror", "-I.", "main.cpp"], cwd=folder, check=True)
-    return lambda free: list(map(int, subprocess.check_output([folder / "a.out", str(free)]).split()))
+    return lambda free, *more: list(map(int, subprocess.check_output([folder / "a.out", str(free), *more]).split()))
 
 
 @pytest.mark.parametrize("free", [500 * MiB + 12_345, 5 * GiB, 84_465_090_560])
@@ -70,12 +81,19 @@ def test_the_buffers_take_nearly_all_in_one_block(program, free):
     assert left < 2_293_760 + 2 * MiB and heap == 30_736_384
 
 
-def test_nothing_fits_on_a_full_card(program):
+def test_nothing_fits_on_a_full_gpu(program):
     assert program(3 * MiB)[:4] == [0, 0, 0, 0]
+
+
+def test_a_flat_buffer_hands_out_aligned_offsets_until_it_is_full(program):
+    assert program(GiB, "flat") == [2 * MiB, 2 * MiB + 400, 0, 0, 2 * MiB + 416, 0]
+    assert program(MiB, "flat") == [0] * 6
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_they_compile_against_cuda(snippets, tmp_path):
-    (tmp_path / "all.cu").write_text("\n".join(snippets.values()))
+    (tmp_path / "all.cu").write_text(
+        "\n".join([*snippets.values(), measure("fragmentation", allocators="malloc").code])
+    )
     subprocess.run(["nvcc", "-c", "all.cu"], cwd=tmp_path, check=True)
     assert (tmp_path / "all.o").exists()

@@ -139,9 +139,8 @@ def measure(session: Session, parameters: LaunchParameters) -> Measurement:
 
 
 def _listed(rows: list[Row]) -> str:
-    return (
-        ", ".join(f"{row['part']} ({format_size(row['size_bytes'])})" for row in rows if row["size_bytes"]) or "nothing"
-    )
+    parts = [f"{row['part']} ({format_size(row['size_bytes'])})" for row in rows if row["size_bytes"]]
+    return ", ".join(parts) or "nothing"
 
 
 def waterfall(table: DataFrame, title: str, ax: Axes) -> Axes:

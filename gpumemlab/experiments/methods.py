@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from ..device.allocators import AllocatorChoice
+from ..device.allocators import allocator_class
 from ..device.backends.base import Backend
 from ..device.handle import GPU, Block, positive_size
 from ..model.errors import InputError, OutOfMemory, Skipped
@@ -39,6 +39,7 @@ def one_of(kind: str, ours: Collection[str]) -> BeforeValidator:
 
 Distinct = AfterValidator(_distinct)
 StoredByName = PlainSerializer(method_name, return_type=str)
+AllocatorChoice = Annotated[Any, BeforeValidator(allocator_class), StoredByName]
 Allocators = Annotated[
     list[AllocatorChoice], Listed, Distinct, Field(description="empty: all that the GPU has and that are safe")
 ]

@@ -1,6 +1,7 @@
 """What the experiments say of a real GPU, where the simulator cannot vouch for it."""
 
 import pytest
+from measured import Slabs
 
 import gpumemlab
 from gpumemlab.model.sizes import GiB, MiB
@@ -34,3 +35,9 @@ def test_a_pattern_of_your_own_strands_the_pages_that_it_touches():
     live = blocks[blocks.died == blocks.died.max()]
     held = (live.offset_bytes // page).nunique() * page
     assert result.findings["malloc"]["stranded_bytes"] == held - live.size_bytes.sum() > 0
+
+
+def test_an_allocator_of_your_own_and_a_retained_pool_are_swept():
+    result = gpumemlab.allocation_sweep(allocators=[Slabs, "malloc", "async-retained"], sizes="400, 20 MiB")
+    costs = result.tables["sweep"].set_index(["allocator", "size_bytes"]).cost_bytes
+    assert costs["slabs", 400] == 400 < costs["malloc", 400] and costs["async-retained", 20 * MiB] == 20 * MiB

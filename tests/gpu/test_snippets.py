@@ -31,7 +31,7 @@ def printed_snippets(profile, folder):
 
 def test_the_snippets_compile_and_do_what_they_say(profile, tmp_path):
     snippets = printed_snippets(profile, tmp_path)
-    assert snippets.keys() == {"buffer-sizing", "decreasing-block", "device-heap", "what-if"}
+    assert snippets.keys() == {*NAMES, "what-if"} - {"launch-cost", "multi-gpu"}
     for name, code in snippets.items():
         (tmp_path / f"{name}.h").write_text(code)
     program = tmp_path / "snippets"
@@ -45,6 +45,12 @@ def test_the_snippets_compile_and_do_what_they_say(profile, tmp_path):
     shares = [used / left for left, used in zip(sizing[::2], sizing[1::2], strict=True)]
     print("The buffers use", ", ".join(f"{share:.2%}" for share in shares), "of what the data leaves.")
     assert len(shares) == 4 and min(shares) >= 0.99
+
+    many, flat = figures("flat")
+    assert flat == 4 * MiB < many
+
+    together, apart = figures("pools")
+    assert apart < together / 2
 
     [left] = figures("fill")
     assert left < 8 * MiB

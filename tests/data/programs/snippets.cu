@@ -2,10 +2,13 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <vector>
 
+#include "allocation-sweep.h"
 #include "buffer-sizing.h"
 #include "decreasing-block.h"
 #include "device-heap.h"
+#include "fragmentation.h"
 
 size_t free_memory() {
   size_t free, total;
@@ -34,6 +37,39 @@ int size_buffers() {
   return 0;
 }
 
+// Prints what 10,000 blocks of 400 B cost from cudaMalloc, and from a flat buffer.
+int flat() {
+  size_t start = free_memory();
+  void* block;
+  for (int i = 0; i < 10000; i++)
+    if (cudaMalloc(&block, 400)) return 1;
+  size_t middle = free_memory();
+  FlatBuffer buffer(10000 * 400);
+  for (int i = 0; i < 10000; i++)
+    if (!(block = buffer.allocate(400))) return 2;
+  std::printf("%zu %zu\n", start - middle, middle - free_memory());
+  char last[400] = {};
+  return cudaMemcpy(block, last, sizeof last, cudaMemcpyHostToDevice);
+}
+
+// Prints what small blocks keep reserved after large ones are freed: in the same pool, and in one of their own.
+int pools() {
+  cudaMemPool_t usual, own;
+  if (cudaDeviceGetDefaultMemPool(&usual, 0) || create_long_lived_pool(&own)) return 1;
+  for (cudaMemPool_t pool : {usual, own}) {
+    size_t start = free_memory();
+    std::vector<void*> large(64), small(64);
+    for (int i = 0; i < 64; i++)
+      if (cudaMallocAsync(&large[i], 8 << 20, 0) || cudaMallocFromPoolAsync(&small[i], 64 << 10, pool, 0)) return 2;
+    for (void* block : large) cudaFreeAsync(block, 0);
+    cudaDeviceSynchronize();
+    std::printf("%zu\n", start - free_memory());
+    for (void* block : small) cudaFreeAsync(block, 0);
+    cudaDeviceSynchronize();
+  }
+  return cudaGetLastError();
+}
+
 int fill() {
   fill_gpu();
   std::printf("%zu\n", free_memory());
@@ -57,6 +93,8 @@ int use_heap(int threads, size_t size) {
 int main(int, char** words) {
   std::string task = words[1];
   if (task == "sizing") return size_buffers();
+  if (task == "flat") return flat();
+  if (task == "pools") return pools();
   if (task == "fill") return fill();
   if (task == "heap" && set_heap_limit()) return 1;
   if (task == "what-if") {

@@ -1,2 +1,0 @@
-from ..overlay import MAX_RUNS as MAX_RUNS
-from ..overlay import overlay as overlay

@@ -1,3 +1,0 @@
-from ..methods import method_name as method_name
-
-Amount = int | float | str

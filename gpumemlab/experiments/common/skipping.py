@@ -1,1 +1,0 @@
-from ..definition import skippable as skippable
