@@ -164,10 +164,13 @@ def test_an_own_allocator_keeps_its_state_from_call_to_call():
 
 def test_an_own_allocator_is_measured_but_enters_no_profile():
     gpu, known = GPU(Simulator(H100)), {}
-    rules = measure_rules(gpu, make_slabs(), known)
+    Slabs = make_slabs()
+    rules = measure_rules(gpu, Slabs, known)
     assert (rules.granule_bytes, rules.page_bytes, rules.caches, known) == (1, 4 * MiB, True, {})
-    assert gpu.largest_block(make_slabs()) == H100.free_bytes - H100.withheld_bytes
+    assert gpu.largest_block(Slabs) == H100.free_bytes - H100.withheld_bytes
     assert gpu.used_memory() == 0
+    with pytest.raises(InputError, match="two allocators"):
+        gpu.allocate(1, make_slabs())
 
 
 def test_a_wrong_allocator_is_explained():
