@@ -14,8 +14,6 @@ import pytest
 from gpumemlab.device.backends.simulator import Simulator
 from gpumemlab.device.devices import DeviceInfo, resolve
 from gpumemlab.device.handle import GPU
-from gpumemlab.device.saving import measured_profile
-from gpumemlab.experiments import find
 
 TESTS = Path(__file__).parent
 DATA = TESTS / "data"
@@ -113,11 +111,3 @@ class InProcess:
 
     def progress(self, share, text):
         pass
-
-
-def measure(name, profile=H100, make=Simulator, **values):
-    experiment = find(name)
-    session = InProcess(resolve(profile).profile if isinstance(profile, str) else profile, make)
-    found = experiment.measure(session, experiment.parse(values))
-    found.calls, found.whole_profile = session.calls, measured_profile(session, found.profile)
-    return found

@@ -8,11 +8,10 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal
 
 import psutil
-from pydantic import BeforeValidator, PlainSerializer
+from pydantic import BeforeValidator
 
 from ..model.errors import InputError, OutOfMemory, Skipped
 from ..model.schema import known_name
@@ -317,7 +316,6 @@ def allocator_name(choice: object) -> str:
 
 
 AllocatorName = Annotated[str, BeforeValidator(allocator_name)]
-AllocatorChoice = Annotated[Any, BeforeValidator(allocator_class), PlainSerializer(attrgetter("name"), return_type=str)]
 
 
 def process_groups(choices: Iterable[Choice]) -> list[list[Any]]:
