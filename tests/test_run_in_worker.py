@@ -95,6 +95,7 @@ def test_what_cannot_travel_is_named_and_harms_nothing(gpu):
         (lambda inner: gpu.allocate(1), "own handle"),
         (lambda gpu: (n for n in "ab"), "generator"),
         (lambda gpu: [OnTheGpu()], "copy it to the host"),
+        (lambda gpu: gpumemlab.gpu("sim:h100"), "cannot open another"),
         (400, "takes a function"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -118,7 +119,8 @@ with gpumemlab.gpu("sim:h100") as gpu:
 
 
 @pytest.mark.parametrize(
-    ("function", "message"), [(lambda gpu: os._exit(7), "exit code 7"), (lambda gpu: time.sleep(60), "timed out")]
+    ("function", "message"),
+    [(lambda gpu: os.abort(), r"(?s)exit code.*test_run_in_worker.py"), (lambda gpu: time.sleep(60), "timed out")],
 )
 def test_after_a_crash_or_a_timeout_a_new_block_works(function, message):
     with gpumemlab.gpu("sim:h100", timeout=5) as gpu:
@@ -180,6 +182,9 @@ def test_a_wrong_allocator_is_explained():
     class Blocks(Allocator):
         def allocate(self, size):
             return self.gpu.allocate(size)
+
+        def free(self, address):
+            pass
 
     for allocator, message in [(Malloc, "another `name`"), (Blocks, "an address"), (Blocks(), "subclass")]:
         with pytest.raises(InputError, match=message):

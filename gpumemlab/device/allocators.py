@@ -6,6 +6,7 @@ Each imports its library when it is made, which happens only in a process that u
 from __future__ import annotations
 
 import weakref
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal
@@ -21,7 +22,7 @@ HEAP = "heap"  # the allocator of a block that a kernel took
 ALLOCATORS: dict[str, type[Allocator]] = {}
 
 
-class Allocator:
+class Allocator(ABC):
     """An allocator to measure. Subclass it with `allocate` and `free`, and give the class wherever a name goes.
 
     It is made without arguments, in the worker process. `self.gpu` is a handle to take memory from, also in `__init__`.
@@ -46,15 +47,15 @@ class Allocator:
         if cls.__module__ == __name__ and not cls.name.startswith("_"):
             ALLOCATORS[cls.name] = cls
 
+    @abstractmethod
     def allocate(self, size: int) -> int:
         """Return the address of a new block, or raise `gpumemlab.OutOfMemory`."""
-        raise InputError(f"the allocator {self.name} needs a method allocate(self, size)")
 
+    @abstractmethod
     def free(self, address: int) -> None:
         """Take back a block."""
-        raise InputError(f"the allocator {self.name} needs a method free(self, address)")
 
-    def trim(self) -> None:
+    def trim(self) -> None:  # noqa: B027
         """Give back what is cached."""
 
 

@@ -21,7 +21,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
-from ..model.errors import Cancelled, Explained, InputError, RunError
+from ..model.errors import Cancelled, Explained, InputError, RunError, Skipped
 from .allocators import Choice, allocator_class
 from .backends.base import Startup
 from .devices import DeviceInfo, require_cupy
@@ -33,6 +33,8 @@ from .sharing import OwnProcesses
 T = TypeVar("T")
 TIMEOUT_SECONDS = 120.0
 WATCH_SECONDS = 0.05
+OUTPUT_CHARACTERS = 2000  # of a dead worker's output, its error has the last so many
+IN_WORKER = "GPUMEMLAB_WORKER"
 ALLOCATOR_SETTING = re.compile(
     r"""PYTORCH_\w*ALLOC_CONF | PYTORCH_NO_\w*MEMORY_CACHING | TORCH_CUDA_EXPANDABLE_\w+
     | CUPY_GPU_MEMORY_LIMIT | CUPY_ENABLE_UMP
@@ -59,11 +61,11 @@ class Worker:
         variables = {name: text for name, text in child_environment().items() if not ALLOCATOR_SETTING.fullmatch(name)}
         self.output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         self.process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "gpumemlab.device.worker_main", str(os.getpid()), *modules],
+            [sys.executable, "-Pu", "-m", "gpumemlab.device.worker_main", str(os.getpid()), *modules],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.output,
-            env=variables | {"OPENBLAS_NUM_THREADS": "1"},
+            env=variables | {"OPENBLAS_NUM_THREADS": "1", IN_WORKER: "1"},
             pass_fds=[*locks] if os.name == "posix" else [],  # so that they outlast a killed caller
         )
         self.started = False
@@ -113,6 +115,8 @@ class Session:
     cancel: threading.Event | None = None
 
     def __post_init__(self) -> None:
+        if IN_WORKER in os.environ:  # it would wait for the lock that its own caller holds
+            raise InputError("a function in the worker must use the `gpu` that it is given, and cannot open another")
         require_cupy(self.device)
         self.startup: Startup | None = None
         self.versions: dict[str, str] = {}
@@ -240,7 +244,8 @@ class Session:
         error, places, usable = value
         if not usable:
             worker.end()
-        if places:  # formatted here, because only this process has the source of a notebook's cells
+        if places and not isinstance(error, Skipped):
+            # Formatted here, because only this process has the source of a notebook's cells.
             text = "In the worker process:\n" + "".join(traceback.format_list(places)).rstrip()
             if type(error) is RunError:
                 raise RunError(f"{error}\n{text}")
@@ -262,9 +267,9 @@ class Session:
             return receive(worker.process.stdout)
         except (EOFError, pickle.UnpicklingError):
             self._check_limits()  # the watch may be what ended it
-            code = worker.process.wait()
-            last_line = worker.take_output().strip().rpartition("\n")[2]
-            raise RunError(f"the worker process died with exit code {code}. {last_line[:300]}".strip(". ")) from None
+            death = f"the worker process died with exit code {worker.process.wait()}."
+            output = worker.take_output().partition("Extension modules:")[0]  # with which faulthandler ends
+            raise RunError(f"{death}\n{output[-OUTPUT_CHARACTERS:]}".strip()) from None
         finally:
             self._awaited = None
 
