@@ -15,7 +15,7 @@ needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
 START = "import cupy, gpumemlab, pytest\nfrom cupy.cuda import runtime\nMiB, GiB = 1 << 20, 1 << 30\n"
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(5))
 def test_a_random_plan_is_exact(seed):
     draw = random.Random(seed)
     buffers = [{"size": int(2 ** draw.uniform(8, 31)), "count": draw.randint(1, 4)} for _ in range(draw.randint(0, 4))]

@@ -19,14 +19,14 @@ from ...model.sizes import MiB, format_size, parse_count, round_up
 from ...plots.answer import Answer, Table
 from ..errors.recognise import is_out_of_memory
 from ..live.release import forget_tracebacks
-from .trials import MOST_RUNS, Trials, Try
+from .trials import Trials, Try
 
 if TYPE_CHECKING:
     from .batch_size import BatchSize, Snapshots
 
 Whole = int | float | str  # such as 1e6 or "4,096"
-GROWTH = 8  # of n, from one short try to the next
-REACH = 32  # a line through two peaks is followed to this many times the larger n
+MAX_GROWTH = 512  # of n, from one short try to the next
+REACH = 16  # a line through two peaks is followed to this many times the larger n
 
 
 @dataclass(repr=False)
@@ -123,45 +123,43 @@ def _compiled_graphs() -> int:
 
 
 def _search(trials: Trials, start: int, most: int, step: int) -> int:
-    """Short tries at small sizes show how the peak grows. The search begins where that line fills the memory."""
+    """Short tries show how the peak grows, and long ones begin where that line fills the memory.
+
+    Each new size can cost seconds while cuDNN builds kernels for it, so it tries few.
+    """
+    short = partial(trials.passes, runs=2)  # the second run has the optimizer's state from its start
     n = min(round_up(start, step), most)
-    while n < most and trials.passes(n, runs=2):  # the second run has the optimizer's state from its start
-        guess = _fills_memory(trials)
-        if guess and guess <= REACH * n and len(_rising(trials)) > 1:
-            n = min(max(n, guess // step * step), most)
+    while True:
+        ran = largest(short, n, n, step, precision=0.5)
+        guess, is_sure = _fills_memory(trials)
+        if is_sure or not guess or ran < n or ran == most:
             break
-        n = min(n * (2 if guess and guess <= REACH * n else GROWTH), most)
+        n = min(round_up(max(2 * n, min(guess // 3, MAX_GROWTH * n)), step), most)
+    if not ran:
+        return 0
 
-    # An optimizer's state fragments the cache, which blurs the limit.
-    precision = 0.025 if trials.trains else 0.01
-    if trials.available_bytes and trials.passes(n) and 0 < _fills_memory(trials) <= n * (1 + precision):
+    n = max(ran, min(guess, n if ran < n else most) // step * step)
+    precision = 0.025 if trials.trains else 0.01  # an optimizer's state fragments the cache, which blurs the limit
+    if not guess:  # with no peak to read, no try ends early: so only the last ones are long
+        n = most = largest(short, n, most, step, precision)
+    elif trials.passes(n) and _fills_memory(trials)[0] <= n * (1 + precision):
         return n
-    # With no peak to read, nothing shows that the cache has settled. So only the last tries are long ones.
-    runs = MOST_RUNS if trials.available_bytes else 1
-    n = largest(partial(trials.passes, runs=runs), n, most, step, precision)
-    return n and largest(trials.passes, n, n, step, precision)
+    return largest(trials.passes, n, most, step, precision)
 
 
-def _peaks(trials: Trials) -> list[tuple[int, int]]:
-    return [(tried.n, tried.peak_bytes) for tried in trials.tries if tried.peak_bytes]
-
-
-def _rising(trials: Trials) -> list[int]:
-    """The sizes whose peaks stand clear of the first. At small n, the optimizer's own peak hides the batch's."""
-    peaks = _peaks(trials)
-    return [n for n, peak in peaks if peak > 1.1 * peaks[0][1]]
-
-
-def _fills_memory(trials: Trials) -> int:
-    """The n at which the line through the last two peaks nearly fills the memory; 0 where they do not rise."""
-    peaks = _peaks(trials)
-    if len(peaks) < 2:
-        return 0
-    (smaller, smaller_peak), (n, peak) = peaks[-2:]
-    if peak <= smaller_peak:
-        return 0
+def _fills_memory(trials: Trials) -> tuple[int, bool]:
+    """The n at which the peak nearly fills the memory, and whether that can be trusted; 0 where no peak is seen."""
+    base = trials.resting_bytes
+    growths = [(tried.n, tried.peak_bytes - base) for tried in trials.tries if (tried.peak_bytes or 0) > base]
+    if not growths:
+        return 0, False
+    (_, first), (n, growth) = growths[0], growths[-1]
+    # At small n the optimizer's own peak hides the batch's, so a line goes only through peaks well above the first.
+    earlier = [(size, other) for size, other in growths if 2 * first < other < growth and size < n]
+    smaller, smaller_growth = earlier[-1] if earlier else (0, 0)
+    full = n + (trials.available_bytes - base - growth) * (n - smaller) / (growth - smaller_growth)
     aim = 0.98 if trials.trains else 0.996  # the rest is lost to fragmentation and to whole pages
-    return int(aim * (n + (trials.available_bytes - peak) * (n - smaller) / (peak - smaller_peak)))
+    return max(1, int(aim * full)), full < REACH * n and bool(earlier or first < growth / 25)
 
 
 def _notes(trials: Trials, n: int) -> Iterator[str]:

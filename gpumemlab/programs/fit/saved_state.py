@@ -12,6 +12,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from inspect import getattr_static
+from itertools import compress
 from typing import Any
 
 import psutil
@@ -170,8 +171,9 @@ def _find(*types: type) -> list[Any]:
     gc.collect()
     objects = gc.get_objects()
     objects += gc.get_referents(*objects)  # the collector does not list objects that hold no others
-    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, types) or _has_state(kind)}
-    return list({id(item): item for item in objects if type(item) in wanted}.values())
+    kinds = list(map(type, objects))
+    wanted = {kind for kind in set(kinds) if issubclass(kind, types) or _has_state(kind)}
+    return list({id(item): item for item in compress(objects, map(wanted.__contains__, kinds))}.values())
 
 
 def _require_restorable(item: Any) -> None:

@@ -54,6 +54,7 @@ class Trials:
         self.tries: list[Try] = []
         self.trains = self._stepped = False  # whether the job has stepped an optimizer: ever, and in this run
         self.available_bytes = 0  # the most that the peak could be; 0 where no pool shows a peak
+        self.resting_bytes = 0  # what is allocated between two runs of the first size
         self.kept_bytes = 0  # what the tries left allocated, though they were undone
         self.leak_bytes = 0  # the least that a run kept, in the last try that lasted
         self._drop_workspaces()
@@ -96,6 +97,7 @@ class Trials:
             # Once the caches are as after an earlier run, the runs to come repeat those that succeeded.
             if peak and run >= FEWEST_RUNS and caches[-1] in caches[:-1]:
                 break
+        self.resting_bytes = self.resting_bytes or allocated[-1]
         if runs == MOST_RUNS:
             self.leak_bytes = min(after - before for before, after in pairwise(allocated))
         return Try(n, True, peak or None, time.perf_counter() - began, run)
@@ -130,8 +132,8 @@ class Trials:
         self._stepped = self.trains = True
 
     def _undo(self) -> None:
-        self._saved.restore(lambda: trim_pools(self._ordinal))
         self._drop_workspaces()
+        self._saved.restore(lambda: trim_pools(self._ordinal))
         # A collection takes longer than most tries, so it runs only when something stayed behind.
         if self._allocated_bytes() > self._allocated_at_start + self.kept_bytes:
             gc.collect()
