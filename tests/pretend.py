@@ -233,7 +233,7 @@ class Training:
 
     def __init__(self, process, accumulate=1):
         self.alive.add(self)
-        self.process, self.state, self.gradients = process, {}, []
+        self.process, self.state, self.gradients, self.param_groups = process, {}, [], []
         self.accumulate, self.calls = accumulate, 0
         self.weights = [process.tensor(self.WEIGHT) for _ in range(self.LAYERS)]
 

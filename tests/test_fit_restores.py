@@ -1,4 +1,4 @@
-"""After `fit`, training is bit-identical to never having called it. These run on the CPU, or with --gpu tests on one."""
+"""After `fit`, training is bit-identical to never having called it. GPUMEMLAB_TEST_DEVICE=cuda runs these on a GPU."""
 
 import copy
 import gc
@@ -157,6 +157,19 @@ def test_a_weight_that_is_trained_by_hand_is_put_back():
 
     fit(step, most=4)
     assert weight.tolist() == [1, 1, 1] and weight.grad is None
+
+
+def test_an_optimizer_that_the_job_makes_and_keeps_is_as_new():
+    job, made = Job(), []
+
+    def step(n):
+        if not made:
+            made.append(KeepsGroups(job.model.parameters(), 0.1))
+        job.model(torch.ones(2, 6, device=DEVICE)).sum().backward()
+        made[0].step()
+
+    fit(step, most=2)
+    assert not made[0].state and made[0].param_groups[0]["k"] == 0
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ...device import driver
 from ...device.devices import visible_gpus
@@ -51,6 +52,7 @@ class Trials:
         self._saved = SavedState()
         self._calls = MOST_CALLS if self._saved.has_optimizer else 1
         self._verdicts: dict[int, bool] = {}  # whether n lasts, where that is known
+        self._first_groups: WeakKeyDictionary[Any, list[dict[str, Any]]] = WeakKeyDictionary()  # by optimizer
         self.tries: list[Try] = []
         self.trains = self._stepped = False  # whether the job has stepped an optimizer: ever, and in this run
         self.available_bytes = 0  # the most that the peak could be; 0 where no pool shows a peak
@@ -97,14 +99,14 @@ class Trials:
             # Once the caches are as after an earlier run, the runs to come repeat those that succeeded.
             if peak and run >= FEWEST_RUNS and caches[-1] in caches[:-1]:
                 break
-        self.resting_bytes = self.resting_bytes or allocated[-1]
+        self.resting_bytes = self.resting_bytes or PeakMeter(self._ordinal).start.total()
         if runs == MOST_RUNS:
             self.leak_bytes = min(after - before for before, after in pairwise(allocated))
         return Try(n, True, peak or None, time.perf_counter() - began, run)
 
     def _run(self, n: int) -> int | None:
         """The peak of one run: 0 where the job uses no pool that can be read, and None if it ran out of memory."""
-        meter = PeakMeter()
+        meter = PeakMeter(self._ordinal)
         try:
             with meter.watching_cupy():
                 self._call_until_it_steps(n)
@@ -128,10 +130,15 @@ class Trials:
                 return
         self._calls = 1  # the job has no use for the optimizer
 
-    def see_step(self, *hook_arguments: object) -> None:
+    def see_step(self, optimizer: Any, *step_arguments: object) -> None:
         self._stepped = self.trains = True
+        if not optimizer.state:  # the job may have made it only now, so that it was not saved
+            self._first_groups.setdefault(optimizer, [dict(group) for group in optimizer.param_groups])
 
     def _undo(self) -> None:
+        for optimizer, groups in self._first_groups.items():
+            optimizer.state.clear()
+            optimizer.param_groups = [dict(group) for group in groups]
         self._drop_workspaces()
         self._saved.restore(lambda: trim_pools(self._ordinal))
         # A collection takes longer than most tries, so it runs only when something stayed behind.
@@ -156,18 +163,16 @@ class Trials:
 class PeakMeter:
     """How far each pool rises from the moment that this is made."""
 
-    def __init__(self) -> None:
-        self._start: Counter[tuple[str, int]] = Counter()  # by library and GPU
+    def __init__(self, ordinal: int | None) -> None:
+        self.start: Counter[str] = Counter()  # by library
         self._cupy_level: Counter[int] = Counter()  # above its start, by GPU
         self._cupy_rise: Counter[int] = Counter()
-        for ordinal in driver.active_ordinals():
-            with pools_on(ordinal) as pools:
-                for pool in pools:
-                    if isinstance(pool, TorchPool):
-                        sys.modules["torch"].cuda.reset_peak_memory_stats(ordinal)
-                        self._start[pool.library, ordinal] = _torch_peak(ordinal)
-                    else:
-                        self._start[pool.library, ordinal] = pool.allocated_bytes()
+        with pools_on(ordinal) as pools:
+            for pool in pools:
+                self.start[pool.library] = pool.allocated_bytes()
+                if isinstance(pool, TorchPool):
+                    sys.modules["torch"].cuda.reset_peak_memory_stats(ordinal)
+                    self.start[pool.library] = _torch_peak(ordinal)
 
     def watching_cupy(self) -> AbstractContextManager[object]:
         """CuPy keeps no peak of its own."""
@@ -195,7 +200,7 @@ class PeakMeter:
         total, reserved, headrooms = 0, 0, []
         with pools_on(ordinal) as pools:
             for pool in pools:
-                start = self._start[pool.library, ordinal]
+                start = self.start[pool.library]
                 peak = _torch_peak(ordinal) if isinstance(pool, TorchPool) else start + self._cupy_rise[ordinal]
                 total += peak
                 reserved += pool.reserved_bytes()
@@ -206,7 +211,7 @@ class PeakMeter:
         return total, min(context["free"] + reserved, total + min(headrooms))
 
 
-def _torch_peak(ordinal: int) -> int:
+def _torch_peak(ordinal: int | None) -> int:
     """The requested bytes grow more smoothly than the allocated ones, but cudaMallocAsync counts only the latter."""
     stats = sys.modules["torch"].cuda.memory_stats(ordinal)
     return stats.get("requested_bytes.all.peak") or stats.get("allocated_bytes.all.peak", 0)
