@@ -75,9 +75,11 @@ def batch_size(
         where = f"on a GPU of {format_size(job.gpu_memory or job.overhead.gpu_bytes)}"
     else:
         pool_bytes, overhead_bytes = parse_size(capacity), 0
-        where = f"in a pool of {format_size(pool_bytes)}, beside which the GPU must hold the overhead"
+        where = (
+            f"in a pool of {format_size(pool_bytes)} (a GPU of {format_size(pool_bytes + job.overhead.total_bytes)})"
+        )
     if chosen.text:
-        where += f", with {chosen.text}"
+        where += f" under {chosen.text}"
     notes = [*chosen.notes, job.overhead.note, *job.assumptions]
 
     margin = USUAL_MARGIN + MARGIN_OF_UNMATCHED * scaling.unmatched_bytes / scaling.growing_bytes
