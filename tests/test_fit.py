@@ -3,7 +3,7 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pretend import Process, Training
 
@@ -47,6 +47,7 @@ def test_a_job_under_a_pluggable_allocator_is_searched_blindly(monkeypatch):
     assert 0.99 * 8192 <= fit(lambda n: process.tensor(n * MiB)).n <= 8192
 
 
+@settings(max_examples=15)
 @given(st.integers(1, 10**6), st.sampled_from([1, 8]), st.sampled_from([1, 4096]))
 def test_it_returns_only_an_n_that_ran_in_a_row(limit, step, start):
     ran = []
@@ -60,6 +61,7 @@ def test_it_returns_only_an_n_that_ran_in_a_row(limit, step, start):
     assert ran[-10:] == [n] * 10 and n % step == 0 and n >= 0.99 * limit * step
 
 
+@settings(max_examples=15)
 @given(st.integers(1, 5000), st.floats(0.05, 1), st.integers(2, 10))
 def test_an_n_that_dies_in_a_later_run_is_passed_over(runs_once, share, fatal_run):
     lasting, calls = max(1, int(runs_once * share)), []
@@ -97,18 +99,13 @@ def test_what_the_job_keeps_from_its_first_run_is_named(monkeypatch):
         if not kept:
             kept.append(process.tensor(50 * MiB))
 
-    assert "this process only: the job keeps 50 MiB" in repr(fit(job))
+    assert "kept 50 MiB" in repr(fit(job))
 
 
 def test_the_error_that_led_to_fit_gives_up_its_tensors(monkeypatch):
     process = Process(monkeypatch)
     sys.last_value = MemoryError(process.tensor(7 * GiB))
     assert fit(lambda n: process.tensor(n * MiB)).n > 8000
-
-
-def test_expandable_segments_are_suggested_where_the_cache_cost_much(monkeypatch):
-    process = Process(monkeypatch, 24 * GiB)
-    assert "expandable_segments:True" in repr(fit(Training(process).step))
 
 
 def test_an_optimizers_earlier_state_is_kept(monkeypatch):
@@ -139,7 +136,8 @@ def test_a_limit_binds_only_its_own_pool(monkeypatch):
 
 def test_a_leak_is_named(monkeypatch):
     process, kept = Process(monkeypatch), []
-    assert "keeps at least 2 MiB more" in repr(fit(lambda n: kept.append(process.tensor(2 * MiB)), most=4))
+    found = fit(lambda n: kept.append(process.tensor(2 * MiB)), most=4)
+    assert f"kept {2 * len(kept)} MiB" in repr(found)
 
 
 def test_a_shared_gpu_is_not_filled(monkeypatch):

@@ -32,7 +32,7 @@ def test_the_batch_is_just_under_the_one_that_really_ran(truth):
     found = gpumemlab.fit(from_=small_batches(truth["job"]), capacity=truth["runs_at"])
     shortfall = 0.065 if truth["job"] == "hoarder" else 0.06  # one 20 MiB segment is 3% of its batch
     assert (1 - shortfall) * int(truth["batch"]) <= found.n <= int(truth["batch"])
-    assert found.least_bytes[found.n] <= found.capacity_bytes and 0.03 <= found.margin < 0.06
+    assert found.batches[-1]["least_bytes"] <= found.capacity_bytes and 0.03 <= found.margin < 0.06
     assert ("leaks" in found.headline) == (truth["job"] == "hoarder")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...model.errors import InputError
@@ -11,7 +11,7 @@ from ...model.pytorch import Settings
 from ...model.replay import minimum_memory, runs_in
 from ...model.search import largest
 from ...model.sizes import MiB, format_size, parse_count, parse_size
-from ...plots.answer import Answer, Table
+from ...plots.answer import Answer, Row, Table
 from ..analyse.diagnosis import Diagnosis
 from ..analyse.sources import Source, open_sources
 from .scaling import Scaling
@@ -32,23 +32,22 @@ class BatchSize(Answer):
     overhead_bytes: int
     settings: str
     simulated: bool  # whether the GPU is
-    least_bytes: dict[int, int]  # the minimum pool, by batch size
+    batches: list[Row]  # the minimum pool of the two that were recorded, and of n
     headline: str
     notes: list[str]
+    origin: str = "predicted"
 
     def verdict(self) -> list[str]:
         return [self.headline]
 
     def tables(self) -> list[Table]:
-        return [Table([{"batch": batch, "minimum_pool_bytes": size} for batch, size in self.least_bytes.items()])]
+        return [Table([{"batch": row["batch"], "minimum_pool_bytes": row["least_bytes"]} for row in self.batches])]
 
     def caveats(self) -> list[str]:
         return self.notes
 
     def to_dict(self) -> dict[str, Any]:
-        found: dict[str, Any] = vars(self) | {"origin": "predicted"}
-        found["batches"] = [{"batch": batch, "least_bytes": size} for batch, size in found.pop("least_bytes").items()]
-        return found
+        return asdict(self)
 
 
 def batch_size(
@@ -108,8 +107,11 @@ def batch_size(
         traces[n] = scaling.at(n / large_batch)
     else:
         headline = f"No batch fits {where}."
-    least = {batch: minimum_memory(traces[batch], job.rules_of, "torch") for batch in sorted(traces)}
-    return BatchSize(n, margin, pool_bytes, overhead_bytes, chosen.text, job.simulated, least, headline, notes)
+    rows = [
+        {"batch": batch, "least_bytes": minimum_memory(traces[batch], job.rules_of, "torch")}
+        for batch in sorted(traces)
+    ]
+    return BatchSize(n, margin, pool_bytes, overhead_bytes, chosen.text, job.simulated, rows, headline, notes)
 
 
 def _read(from_: Snapshots) -> list[tuple[int, list[Source]]]:

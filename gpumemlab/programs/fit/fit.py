@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from ...device.devices import resolve
-from ...device.pools import torch_settings
 from ...model.errors import InputError, RunError
-from ...model.pytorch import VARIABLE
 from ...model.search import largest
 from ...model.sizes import MiB, format_size, parse_count, round_up
 from ...plots.answer import Answer, Table
@@ -98,7 +96,13 @@ def fit(
         n = _search(trials, start, most // step * step, step)
     if not n:
         raise RunError(f"the job runs out of memory even at n = {step:,}")
-    return Fit(n, trials.tries, trials.available_bytes or None, list(_notes(trials, n)))
+    notes = []
+    if trials.kept_bytes > MiB:  # smaller blocks have small segments of their own
+        notes.append(
+            f"The job has kept {format_size(trials.kept_bytes)} from the tries. If it keeps more at every step, no n "
+            "lasts. If not, this n is confirmed for this process only: allocate that memory before calling fit."
+        )
+    return Fit(n, trials.tries, trials.available_bytes or None, notes)
 
 
 @contextmanager
@@ -160,20 +164,3 @@ def _fills_memory(trials: Trials) -> tuple[int, bool]:
     full = n + (trials.available_bytes - base - growth) * (n - smaller) / (growth - smaller_growth)
     aim = 0.98 if trials.trains else 0.996  # the rest is lost to fragmentation and to whole pages
     return max(1, int(aim * full)), full < REACH * n and bool(earlier or first < growth / 25)
-
-
-def _notes(trials: Trials, n: int) -> Iterator[str]:
-    if trials.leak_bytes > 0:
-        yield f"Each run keeps at least {format_size(trials.leak_bytes)} more. While that goes on, no n lasts for ever."
-    elif trials.kept_bytes > MiB:  # smaller blocks have small segments of their own
-        yield (
-            f"This n is confirmed for this process only: the job keeps {format_size(trials.kept_bytes)} from the "
-            "tries, which a new process would place elsewhere. Allocate that before calling fit."
-        )
-    ran_once = max((tried.n for tried in trials.tries if tried.runs > 1 and not tried.fits), default=0)
-    is_fragmented = trials.trains and trials.available_bytes and ran_once > 1.04 * n
-    if is_fragmented and not torch_settings().expandable_segments and sys.platform != "win32":
-        yield (
-            f"Up to n = {ran_once:,} ran once, and then failed of fragmentation. Such a size may last if Python starts "
-            f"with {VARIABLE}=expandable_segments:True."
-        )

@@ -45,7 +45,7 @@ class Scaling:
         sizes = [ceil(size * factor**power) for size, power in zip(self._trace.sizes, self._powers, strict=True)]
         for block in self._reductions:
             sizes[block] = min(sizes[block], max(self._trace.sizes[block], LARGEST_REDUCTION))
-        return replace(self._trace, sizes=array("q", sizes), placed={})
+        return replace(self._trace, sizes=array("q", sizes), placed={}, failures=[])
 
     def peak_bytes(self, factor: float) -> int:
         """The most that is requested at once, without workspaces. At 0 it is mainly weights and optimizer state."""

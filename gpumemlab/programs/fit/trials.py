@@ -14,7 +14,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -58,7 +57,6 @@ class Trials:
         self.available_bytes = 0  # the most that the peak could be; 0 where no pool shows a peak
         self.resting_bytes = 0  # what is allocated between two runs of the first size
         self.kept_bytes = 0  # what the tries left allocated, though they were undone
-        self.leak_bytes = 0  # the least that a run kept, in the last try that lasted
         self._drop_workspaces()
         self._allocated_at_start = self._allocated_bytes()
         trim_pools(self._ordinal)
@@ -87,21 +85,17 @@ class Trials:
     def _try(self, n: int, runs: int) -> Try:
         began, peak = time.perf_counter(), 0
         caches: list[object] = []  # after each run
-        allocated: list[int] = []
         for run in range(1, runs + 1):
             peak_of_run = self._run(n)
             if peak_of_run is None:
                 return Try(n, False, None, time.perf_counter() - began, run)
             peak = max(peak, peak_of_run)
-            allocated.append(self._allocated_bytes())
             with pools_on(self._ordinal) as pools:
                 caches.append([(pool.allocated_bytes(), sorted(pool.gaps())) for pool in pools])
             # Once the caches are as after an earlier run, the runs to come repeat those that succeeded.
             if peak and run >= FEWEST_RUNS and caches[-1] in caches[:-1]:
                 break
         self.resting_bytes = self.resting_bytes or PeakMeter(self._ordinal).start.total()
-        if runs == MOST_RUNS:
-            self.leak_bytes = min(after - before for before, after in pairwise(allocated))
         return Try(n, True, peak or None, time.perf_counter() - began, run)
 
     def _run(self, n: int) -> int | None:
