@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...model.errors import InputError, OutOfMemory, RunError
+from ...model.reading import paused_collector
 from ...plots import markup
 from ...plots.answer import Answer
 from ...plots.markup import Html
@@ -53,6 +54,7 @@ class Traced(Answer):
         return f"{self.analysis!r}\n\n{super().__repr__()}" if self.analysis else super().__repr__()
 
 
+@paused_collector()
 def conclude(program: str, return_code: int, folder: Path, path: Path, may_replace: bool, steps: int | None) -> Traced:
     """The largest process is saved at `path`, and the others beside it."""
     traced = Traced(program, return_code)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,15 +59,12 @@ class Process:
         self._handles: dict[str, Block] = {}
         self._mappings: dict[int, Block] = {}
         self._orphans: list[Block] = []  # those whose context has ended
-        self._left_to_reset: Counter[str] = Counter()
         self._pool_module = pool_module
 
         self._name_stacks()
         for kind, *fields in self._lines():
             if handle := getattr(self, f"_on_{kind}", None):
                 handle(*fields)
-        for where, size in self._left_to_reset.most_common():
-            self.notes.append(f"{where} did not free {format_size(size)}, which a reset of the GPU then took back.")
 
     def still_runs(self) -> bool:
         """The recorder locks its file for as long as its process lives."""
@@ -84,18 +81,18 @@ class Process:
         sentences = {"failure": ledger.failure, "partial": self.problem and f"{self.name} {self.problem}"}
         return ledger.rows() + [AccountRow(kind, 0, sentence) for kind, sentence in sentences.items() if sentence]
 
-    def _lines(self) -> Iterator[list[str]]:
+    def _lines(self, *kinds: str) -> Iterator[list[str]]:
         with self.path.open(encoding="utf-8", errors="replace", newline="\n") as file:
             for line in file:
-                if line.endswith("\n"):  # a kill may have cut the last
+                if line.startswith(kinds or "") and line.endswith("\n"):  # a kill may have cut the last
                     yield line[:-1].split("\t")
 
     def _name_stacks(self) -> None:
         native, python = {}, {}
-        for kind, stack, *fields in self._lines():
+        for kind, stack, *fields in self._lines("native", "python"):
             if kind == "native":
                 native[stack] = list(zip(fields[::2], map(int, fields[1::2]), strict=True))
-            elif kind == "python":
+            else:
                 python[stack] = list(zip(fields[::3], fields[1::3], fields[2::3], strict=True))
         lines = Lines(native.values())
         self._where = defaultdict(str)
@@ -208,9 +205,7 @@ class Process:
         """This waits until the program allocates again, so that a cudaDeviceReset at its end hides no leak."""
         while self._orphans:
             block = self._orphans.pop()
-            trace = self.by_gpu[block.gpu]
-            self._left_to_reset[trace.where[block.number]] += trace.sizes[block.number]
-            trace.free(block.number)
+            self.by_gpu[block.gpu].free(block.number)
 
     def _let_go(self, block: Block | None) -> None:
         if block:

@@ -60,7 +60,7 @@ WEAK char *PyBytes_AsString(void *);
 
 /* ---- The file. No failure to write may reach the program. */
 
-enum { MOST_BYTES = 1 << 30 }; /* MOST_EVENTS is defined by launch.py, which builds this */
+enum { MOST_BYTES = 1 << 30 }; /* MOST_EVENTS is defined by tracing.py, which builds this */
 static int file;
 static atomic_int stopped;
 static const char STATE[] = "state\t%-12s\n"; /* the first line, rewritten in place: that works on a full disk too */

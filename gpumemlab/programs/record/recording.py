@@ -56,7 +56,6 @@ class Recording(Answer):
                 "there is nothing to record with: neither CuPy nor PyTorch is installed. "
                 "For any other CUDA program, use gpumemlab trace"
             )
-        Recording.__init__(self, self.quiet)  # it may be used again
         with ExitStack() as watches:
             for name in self._libraries:
                 watches.enter_context(self._watch_cupy() if name == "cupy" else self._watch_torch())

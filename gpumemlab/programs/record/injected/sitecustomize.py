@@ -28,15 +28,15 @@ def after_import(name: str, action: Callable[[Any], None]) -> None:
         def find_spec(self, wanted: str, path: Any = None, target: Any = None) -> Any:
             if wanted != name:
                 return None
-            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+            others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in others)
             spec: Any = next(filter(None, specs), None)
             if spec and spec.loader:
                 execute = spec.loader.exec_module
 
                 def execute_and_act(module: Any) -> None:
                     execute(module)
-                    if module.__name__ == name:
-                        harmless(action)(module)
+                    harmless(action)(module)
 
                 spec.loader.exec_module = execute_and_act
             return spec
