@@ -151,5 +151,7 @@ def _strip(pages: PageMap) -> Array:
     page_of_row, within_page = numpy.divmod((rows + 0.5) * count / STRIP_ROWS, 1)
     if count > STRIP_ROWS // ROWS_TO_FILL:
         within_page = rows * GOLDEN_RATIO % 1
-    padded = [numpy.pad(each, [(0, count + 1 - len(each)), (0, 0)])[page_of_row.astype(int)] for each in borders]
-    return (numpy.array(padded) <= within_page[:, None]).sum(axis=2).T
+    padded = (numpy.pad(each, [(0, count + 1 - len(each)), (0, 0)]) for each in borders)
+    drawn = numpy.array([each[page_of_row.astype(int)] for each in padded])
+    first_reserved = drawn.any(axis=2).argmax(axis=0)  # addresses come in any order, so the pages go up by age
+    return (drawn <= within_page[:, None]).sum(axis=2).T[first_reserved.argsort(kind="stable")]

@@ -84,7 +84,7 @@ class PageView(Answer):
             keeper = f"{block.get('where') or block['block']} ({format_size(block['size_bytes'])})"
             pages = " to ".join(map("{:,}".format, numpy.unique(self.numbers[[first, last]])))
             rows.append(
-                {"page": pages, "stranded_bytes": stranded_bytes, "kept by": keeper, "other blocks": len(others)}
+                {"page": pages, "stranded_bytes": stranded_bytes, "kept by block": keeper, "other blocks": len(others)}
             )
         return [
             Table(self.lines, "Stranded memory, by line", most=MOST_LISTED),

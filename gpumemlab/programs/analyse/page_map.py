@@ -46,8 +46,8 @@ def source_of(job: Analysis) -> PageSource:
         notes.append(f"After event {failed.event:,}, an allocation of {format_size(failed.size)} is out of memory.")
     if job.misfit:
         notes.append("From there on, the map is that of a larger GPU.")
-    if any(job.trace.pools):
-        notes.append("A private pool, such as a CUDA graph's, releases its cache only when it is deleted.")
+    if any(job.trace.streams) or any(job.trace.pools):
+        notes.append("A gap or a cached page serves only its own stream, or its own private pool (a CUDA graph's).")
     page_bytes = min(rules.page_bytes for rules in job.played.rules.values())
     return PageSource(
         PageMap(job.layout, page_bytes, len(job.trace)),
