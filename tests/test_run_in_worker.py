@@ -92,11 +92,10 @@ def test_what_cannot_travel_is_named_and_harms_nothing(gpu):
         __cuda_array_interface__ = {}
 
     for function, message in [
-        (lambda inner: gpu.allocate(1), "own handle"),
+        (lambda inner: gpu.allocate(1), "that it is given"),
         (lambda gpu: (n for n in "ab"), "generator"),
         (lambda gpu: [OnTheGpu()], "copy it to the host"),
         (lambda gpu: gpumemlab.gpu("sim:h100"), "cannot open another"),
-        (400, "takes a function"),
     ]:
         with pytest.raises(InputError, match=message):
             gpu.run(function)
@@ -179,14 +178,7 @@ def test_a_wrong_allocator_is_explained():
     class Malloc(Allocator):
         pass
 
-    class Blocks(Allocator):
-        def allocate(self, size):
-            return self.gpu.allocate(size)
-
-        def free(self, address):
-            pass
-
-    for allocator, message in [(Malloc, "another `name`"), (Blocks, "an address"), (Blocks(), "subclass")]:
+    for allocator, message in [(Malloc, "another `name`"), (make_slabs()(), "subclass")]:
         with pytest.raises(InputError, match=message):
             GPU(Simulator(H100)).allocate(1, allocator)
 

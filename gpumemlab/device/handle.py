@@ -15,7 +15,7 @@ from typing import Any, cast
 from ..model.errors import Disturbed, InputError, OutOfMemory, RunError, Skipped
 from ..model.rules import Rules
 from ..model.schema import known_name
-from ..model.sizes import MAX_BYTES, format_size, parse_count, parse_size
+from ..model.sizes import MAX_BYTES, parse_count, parse_size
 from ..model.trace import Trace
 from .allocators import HEAP, Allocator, Choice, allocator_class, is_out_of_memory
 from .backends.base import Backend, Limit
@@ -109,9 +109,7 @@ class GPU:
                 raise
             self._events.append(Block(0, size, kind.name, stream, FAILED))
             raise OutOfMemory(size) from None
-        if type(address) is not int:
-            address = _as_address(address, kind)
-        block = Block(address, size, kind.name, stream, next(_serial_numbers))
+        block = Block(operator.index(address), size, kind.name, stream, next(_serial_numbers))
         self._allocated[block.serial] = block
         self._events.append(block)
         return block
@@ -133,13 +131,10 @@ class GPU:
     def free(self, blocks: Block | Iterable[Block]) -> None:
         """Free one block or several. All are checked before any is freed."""
         chosen = list(blocks) if isinstance(blocks, Iterable) else [blocks]
-        for block in chosen:
-            if not isinstance(block, Block):
-                raise InputError(f"free takes the blocks that allocate gave, not {block!r:.60}")
-            if block.serial not in self._allocated:
-                raise InputError(f"the block of {format_size(block.size)} is already freed, or is another handle's")
-        if len({block.serial for block in chosen}) < len(chosen):
-            raise InputError("a block is listed twice, and can be freed only once")
+        if not all(isinstance(block, Block) for block in chosen):
+            raise InputError(f"free takes the blocks that allocate gave, not {blocks!r:.60}")
+        if len({block.serial for block in chosen if block.serial in self._allocated}) < len(chosen):
+            raise InputError("a block is already freed, is listed twice, or is another handle's")
         backend, in_heap = self.backend, []
         for block in chosen:
             block = self._allocated.pop(block.serial)
@@ -158,7 +153,7 @@ class GPU:
 
     def trim(self) -> None:
         """Make the allocators that were used give back what they have cached."""
-        self.backend.select()
+        self._backend.select()
         for instance in self._instances.values():
             instance.trim()
             if not instance.has_model:
@@ -264,8 +259,6 @@ class GPU:
 
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Run:
         """Call `function(gpu, ...)` in the worker process, where it may use CuPy, PyTorch or RMM on a real GPU."""
-        if not callable(function):
-            raise InputError(f"run takes a function, as in gpu.run(experiment, 400), not {function!r:.60}")
         self.synchronize()
         before, start = self.backend.free_memory(), time.perf_counter()
         value = function(self, *arguments, **keywords)
@@ -369,15 +362,6 @@ def positive_size(value: object) -> int:
     if not size:
         raise InputError("the size must be at least 1 byte")
     return size
-
-
-def _as_address(value: Any, allocator: type[Allocator]) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise InputError(
-            f"{allocator.__name__}.allocate must return an address, such as block.address, not {value!r:.60}"
-        ) from None
 
 
 def _threads(value: object) -> int:

@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..model.errors import RunError
@@ -18,6 +18,8 @@ from .devices import DeviceInfo
 
 WAIT_SECONDS = 600.0
 POLL_SECONDS = 0.02
+PATIENT_ATTEMPTS = 3000  # a wait of more than a minute is explained
+HOLDER = "another run on this GPU, such as a notebook's open `with gpumemlab.gpu()` block"
 
 if sys.platform == "win32":
     import msvcrt
@@ -51,7 +53,7 @@ def lock_file(gpu: DeviceInfo) -> Iterator[int]:
             descriptor = os.open(path, FLAGS | os.O_RDWR | os.O_CREAT | os.O_EXCL)
             path.chmod(0o666)
         except FileExistsError:  # Linux refuses O_CREAT on another user's file in /tmp
-            descriptor = os.open(path, FLAGS | (os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY))
+            descriptor = os.open(path, FLAGS | os.O_RDWR)
     except OSError as error:
         raise RunError(f"cannot open the GPU's lock {path}: {error.strerror}") from None
     try:
@@ -63,19 +65,16 @@ def lock_file(gpu: DeviceInfo) -> Iterator[int]:
 @contextmanager
 def locked(descriptor: int, waiting: Callable[[], object]) -> Iterator[None]:
     """Hold the lock. `waiting` is called again and again while another run has it."""
-    give_up = time.monotonic() + WAIT_SECONDS
-    while True:
-        try:
+    for attempt in range(int(WAIT_SECONDS / POLL_SECONDS)):
+        with suppress(BlockingIOError, PermissionError):
             _set_lock(descriptor, True)
             break
-        except (BlockingIOError, PermissionError):
-            if time.monotonic() > give_up:
-                raise RunError(
-                    f"another gpumemlab run, or an open `with gpumemlab.gpu()` block, has held the GPU "
-                    f"for {WAIT_SECONDS:.0f} s"
-                ) from None
-            waiting()
-            time.sleep(POLL_SECONDS)
+        if attempt == PATIENT_ATTEMPTS:
+            print(f"gpumemlab is waiting for {HOLDER}.", file=sys.stderr)
+        waiting()
+        time.sleep(POLL_SECONDS)
+    else:
+        raise RunError(f"gave up after waiting {WAIT_SECONDS:.0f} s for {HOLDER}")
     try:
         yield
     finally:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -25,8 +24,6 @@ from .probes.rules import measure_rules
 from .saving import save_own_result
 from .workers import TIMEOUT_SECONDS, Session, TimedOut
 
-PATIENCE_SECONDS = 15  # a longer wait for the GPU is explained
-
 
 class _Options(Schema):
     allow_fill: bool
@@ -48,21 +45,18 @@ class RemoteGPU(GPU):
 
     def __init__(self, device: DeviceInfo, allow_fill: bool, timeout: float) -> None:
         self._describe(device)
-        self._session = session = Session(device, allow_fill=allow_fill, timeout=timeout, progress=self._explain_wait)
+        self._session = session = Session(device, allow_fill=allow_fill, timeout=timeout)
         session.services["rules"] = lambda allocator: session.run(measure_rules, allocator, {})
         session.services["least_heap"] = self._least_heap
         self._one_call_at_a_time = threading.RLock()
         self._last_trace: Trace | None = None
         self._began = self._ended = 0.0
-        self._explain_at = float("inf")
 
     def __enter__(self) -> Self:
         if self._began:
             raise InputError("a handle opens once: write `with gpumemlab.gpu() as gpu:` again for a fresh one")
-        self._explain_at = time.perf_counter() + PATIENCE_SECONDS
         with ExitStack() as stack:
             session = stack.enter_context(self._session)
-            self._explain_at = float("inf")
             self._worker = session.open_worker()
             stack.pop_all()
         self._began = time.perf_counter()
@@ -77,12 +71,6 @@ class RemoteGPU(GPU):
         finally:
             self._ended = time.perf_counter()
             self._session.__exit__()
-
-    def __repr__(self) -> str:
-        return f"<{self.name} ({self.origin}), {'open' if self._began and not self._ended else 'not open'}>"
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("the notebook's own handle")
 
     @wraps(GPU.run)
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -156,11 +144,6 @@ class RemoteGPU(GPU):
         if not survey.least:
             raise Skipped(survey.skipped["least limit"])
         return survey.least.limit
-
-    def _explain_wait(self, share: float, text: str) -> None:
-        if time.perf_counter() > self._explain_at:
-            print(f"gpumemlab is {text}, such as another notebook's open `with` block.", file=sys.stderr)
-            self._explain_at = float("inf")
 
 
 def _in_worker(method: Any) -> Any:

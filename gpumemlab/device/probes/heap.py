@@ -80,8 +80,7 @@ def _survey(gpu: GPU, threads: int, size: int, block_sizes: list[int]) -> HeapSu
     capacities = {}
     for done, block in enumerate(block_sizes):
         gpu.progress(done / len(block_sizes) / 2, f"filling the heap with blocks of {format_size(block)}")
-        just_filled = block == size and served < threads
-        capacities[block] = served if just_filled else len(_addresses(gpu, block, limit // block + 1))
+        capacities[block] = len(_addresses(gpu, block, limit // block + 1))
     default = Trial(limit, threads - served, cost if alone else None)
     survey = HeapSurvey(default, minimum, step, capacities, trials=[default])
     fields = {"default_bytes": limit, "minimum_bytes": minimum, "step_bytes": step, "module_bytes": max(0, module)}
@@ -129,7 +128,7 @@ def _trial(gpu: GPU, threads: int, size: int, limit: int) -> Trial:
 
 def _minimum_limit(session: Session, survey: HeapSurvey, threads: int, size: int) -> Trial:
     """Search for the largest limit that fails. With a right guess, that takes two trials."""
-    step, default, trials = survey.step_bytes, survey.default, survey.trials
+    step, trials = survey.step_bytes, survey.trials
 
     def trial(limit: int) -> Trial:
         if limit not in [each.limit for each in trials]:
@@ -137,10 +136,7 @@ def _minimum_limit(session: Session, survey: HeapSurvey, threads: int, size: int
             trials.append(session.run(_trial, threads, size, limit))
         return next(each for each in trials if each.limit == limit)
 
-    if survey.rules:
-        guess = survey.rules.minimum_limit(threads, size)
-    else:
-        guess = default.limit * threads // max(1, threads - default.failed)
+    guess = survey.rules.minimum_limit(threads, size) if survey.rules else survey.default.limit
     too_small = largest(lambda limit: limit < survey.minimum_bytes or trial(limit).failed > 0, guess, step=step)
     return trial(too_small + step)
 
