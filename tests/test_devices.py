@@ -291,6 +291,7 @@ def test_the_lock_of_a_killed_caller_lasts_as_long_as_its_worker():
         caller.stdout.readline()
         (worker,) = family(caller.pid)
         worker.suspend()
+        wait_for(lambda: worker.status() == "stopped")
         caller.kill()
     waits = []
 
