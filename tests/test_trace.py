@@ -164,7 +164,7 @@ def test_the_account_has_each_cause_with_its_line_and_none_of_a_neighbours_memor
         "waste": "app.c:10",
         "modules": "deep at app.c:11",
         "stacks": "deep at app.c:11",
-        "heap": "grid::inner at app.c:12",
+        "heap": "inner at app.c:12",
         "arrays": "app.c:14",
         "streams": "app.c:15",
         "graphs": "app.c:17",

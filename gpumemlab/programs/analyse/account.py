@@ -21,12 +21,12 @@ CAUSES = {
     "pool": Cause("the memory pool", "see below"),
     "allocations": Cause("allocations", "notebook buffer-sizing"),
     "waste": Cause(
-        "their waste",
+        "waste in allocations",
         "notebook allocation-sweep",
         "Allocations are rounded up to pages, and cudaMallocAsync's pool keeps what is freed: "
         "use fewer and larger blocks, or call cudaMemPoolTrimTo.",
     ),
-    "context": Cause("the CUDA context", "one process for each GPU"),
+    "context": Cause("the CUDA context", "one process per GPU"),
     "stacks": Cause(
         "kernel stacks",
         "notebook device-heap",
@@ -90,7 +90,7 @@ class Account:
     def rows(self) -> list[Row]:
         return [
             {"cause": CAUSES[cause].name, "size_bytes": size, "share": size / self._total}
-            | {"where": self._where(cause), "fix": CAUSES[cause].fix}
+            | {"fix": CAUSES[cause].fix, "where": self._where(cause)}
             for cause, size in self.by_cause.items()
         ]
 
@@ -101,4 +101,4 @@ class Account:
 
     def _where(self, cause: str) -> str:
         largest, *others = (row for row in self._parts if row.cause == cause)
-        return f"{format_size(largest.size)} of it from {largest.where}" if others else largest.where
+        return f"{format_size(largest.size)} from {largest.where}" if others else largest.where

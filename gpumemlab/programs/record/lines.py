@@ -112,7 +112,8 @@ def _look_up(module: str, offsets: list[int]) -> dict[Address, list[Call]]:
 
 @cache
 def kernel_name(symbol: str) -> str:
-    return function_name(_ask_binutils("c++filt", symbol)) or symbol
+    """Its name without namespaces and arguments. Without binutils it stays mangled."""
+    return function_name(_ask_binutils("c++filt", symbol)).rpartition("::")[2] or symbol
 
 
 def _ask_binutils(tool: str, question: str, *options: str) -> str:
