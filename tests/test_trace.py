@@ -617,6 +617,16 @@ assert torch.autograd.profiler._prepare_profiler() == 0""")
     assert "profiler" in repr(traced).splitlines()[0]
 
 
+def test_a_profiler_that_starts_before_cuda_gets_cupti(job):
+    traced = job("""import torch
+take_cupti = torch.pool.cuptiSubscribe
+torch.pool.cuptiSubscribe = lambda *details: torch.init() or take_cupti(*details)
+assert torch.autograd.profiler._prepare_profiler() == 0
+kept = torch.empty(20 * MiB)""")
+    assert traced.exit_code == 0 and traced.analysis.requested_peak_bytes == 20 * MiB
+    assert traced.analysis.process_peak_bytes is None
+
+
 def test_cupys_pool_is_recorded_in_every_thread(job):
     traced = job("""import cupy, threading
 ctypes.CDLL("libcuda.so.1").cuInit(0)

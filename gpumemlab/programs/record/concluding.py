@@ -69,7 +69,7 @@ def conclude(program: str, return_code: int, folder: Path, path: Path, may_repla
         hidden = "unless through sudo, ssh, a container or a profiler, which hide it"
         traced.notes.append(f"{program} never used CUDA ({hidden}), so there is no trace.")
     if steps and not any(source.trace.steps for source in sources):
-        traced.notes.append("No step of a PyTorch optimizer was recorded, so the limit on steps had no effect.")
+        traced.notes.append("No step of a PyTorch optimizer was recorded on a GPU.")
     return traced
 
 

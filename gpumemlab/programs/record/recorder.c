@@ -502,9 +502,11 @@ static void on_callback(void *unused, int domain, uint32_t id, const struct call
 /* ---- Starting and stopping. */
 
 static void *subscriber;
+static int has_left;
 
 /* CUPTI serves one tool at a time. sitecustomize.py calls this before the program's own profiler starts. */
 void gpumemlab_leave_cupti(void) {
+    has_left = 1;
     if (!subscriber) return;
     finish_asking();
     stop("profiler");
@@ -557,7 +559,7 @@ int InitializeInjection(void) {
         stop("unloadable");
         return 1;
     }
-    int status = subscribe();
+    int status = has_left ? CUPTI_IS_TAKEN : subscribe();
     if (status) {
         stop(status == CUPTI_IS_TAKEN ? "taken" : "no_start");
         return 1;
