@@ -141,7 +141,7 @@ def llama():
 def long():
     """Its history has about 300,000 entries, for `page.py`."""
     model = _llama(layers=8, width=256, words=4000).cuda()
-    return Job(model, model.model.layers, language_loss(4000, 128), batch=8, steps=75)
+    return Job(model, model.model.layers, language_loss(4000, 128), batch=8, steps=107)
 
 
 def _double_convolution(channels_in, channels):

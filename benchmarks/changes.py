@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pandas
 
-from gpumemlab.programs.analyse.changes import changed_traces
-from gpumemlab.programs.analyse.sources import open_sources
+import gpumemlab
 
 CHANGES = {"checkpoint": "checkpointing", "accumulate": "gradient-accumulation", "fused": "fused-optimizer"}
 TRUE_SIZES = {"weights": "weights", "optimizer_state": "optimizer_state", "activations": "memtracker_activation"}
@@ -19,16 +18,15 @@ TRUE_SIZES = {"weights": "weights", "optimizer_state": "optimizer_state", "activ
 
 def check(folder, job, truth):
     """The error of each kind in percent, and each saving in points, predicted and real."""
-    (source,) = open_sources(folder / f"{job}-none.pickle.gz")
+    answer = gpumemlab.explain(folder / f"{job}-none.pickle.gz")
     unchanged = truth.loc["none"]
     row = {"job": job}
     for kind, column in TRUE_SIZES.items():
-        if unchanged[column] > 0:
-            row[kind] = f"{source.kinds[kind] / unchanged[column] - 1:+.1%}"
-    traces = changed_traces(source, len(source.trace))
+        if unchanged[column] > unchanged.requested_peak / 1000:
+            row[kind] = f"{answer.kinds[kind] / unchanged[column] - 1:+.1%}"
+    peaks = {row["name"]: row["requested_peak_bytes"] for row in answer.changes}
     for change, name in CHANGES.items():
-        trace = traces.get(name)
-        predicted = f"{1 - trace.peak_with(trace.sizes) / unchanged.requested_peak:.1%}" if trace else "-"
+        predicted = f"{1 - peaks[name] / unchanged.requested_peak:.1%}" if name in peaks else "-"
         real = f"{1 - truth.requested_peak[change] / unchanged.requested_peak:.1%}" if change in truth.index else "-"
         row[change] = f"{predicted} / {real}"
     return row

@@ -17,7 +17,7 @@ from pathlib import Path
 
 JOBS = "unet", "lora", "compiled", "inference", "bert", "vit", "llama"
 JOBS += "unrolled", "resnet50", "convnext", "encoder", "t5", "qwen", "compiled_encoder"
-CHANGES = "none", "checkpoint", "accumulate", "fused"
+CHANGES = "checkpoint", "accumulate", "fused", "none"  # `none` is last, as MemTracker leaves tensors behind
 HEADER = "snapshot,job,change,batch,requested_peak,reserved_peak,weights,all_gradients,optimizer_state"
 HEADER += ",memtracker_activation\n"
 

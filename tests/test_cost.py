@@ -313,7 +313,7 @@ def test_the_gpu_that_needs_most_decides_and_not_the_one_that_caches_most():
     job = gpumemlab.cost(snapshot, capacity="1 GiB")
     assert job.fits is False and [(row["gpu"], row["fits"]) for row in job.gpus] == [(0, True), (1, False)]
     assert gpumemlab.cost(snapshot, capacity="1 GiB", gpu=0).fits
-    with pytest.raises(InputError, match="only on 0, 1"):
+    with pytest.raises(InputError, match="0, 1"):
         gpumemlab.cost(snapshot, gpu=2)
 
 

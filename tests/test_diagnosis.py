@@ -252,3 +252,11 @@ def test_a_models_calls_are_steps_and_its_layers_are_not(calls, makes_input, ste
     call += [entry("free_completed", address) for address in [*range(12), 51] + [50] * makes_input]
     (source,) = from_snapshot({"segments": [], "device_traces": [call * calls]})
     assert len(source.steps) == steps and not source.leaks
+
+
+def test_the_layers_of_a_few_calls_for_inference_are_no_steps():
+    snapshot = load_pickle(DATA / "training/inference-none.pickle.gz")
+    history = snapshot["device_traces"][0]
+    assert len(from_snapshot(snapshot)[0].steps) == 6
+    for start in range(2800, len(history), 200):
+        assert from_snapshot(snapshot | {"device_traces": [history[start:]]})[0].leaks == []

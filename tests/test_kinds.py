@@ -127,3 +127,13 @@ def test_the_page_never_replaces_a_recording(tmp_path):
     (tmp_path / "job.csv").write_text("op,id,size\nalloc,a,400\n")
     assert cli("explain", tmp_path / "job.csv", "--html", tmp_path / "job.csv").returncode == 2
     assert (tmp_path / "job.csv").read_text().startswith("op")
+
+
+def test_a_long_history_is_ranked_on_the_steps_around_its_peak(monkeypatch):
+    whole = gpumemlab.explain(JOBS / "ragged-16-default.pickle.gz").ranking
+    monkeypatch.setattr("gpumemlab.programs.analyse.ranking.NEAR_EVENTS", 1000)
+    near = gpumemlab.explain(JOBS / "ragged-16-default.pickle.gz").ranking
+    assert near.is_partial and not whole.is_partial
+    assert {row["requested_peak_bytes"] for row in near.changes} == {
+        row["requested_peak_bytes"] for row in whole.changes
+    }

@@ -23,22 +23,11 @@ if TYPE_CHECKING:
 
 MOST_SIZES = 10
 PICTURES = ".png", ".svg", ".pdf", ".jpg"
-JSON_KEYS = (
-    *("cause", "fits", "least_bytes", "context_bytes", "overhead_bytes", "room_bytes", "first_refused", "refused"),
-    *("peak_bytes", "requested_peak_bytes", "recorded_peak_bytes", "replayed_peak_bytes", "parts", "kinds", "lines"),
-    *(
-        "worst_sizes",
-        "worst_lines",
-        "never_freed",
-        "settings",
-        "changes",
-        "paste",
-        "gpus",
-        "process_peak_bytes",
-        "account",
-    ),
-    *("allocator", "origin", "simulated", "exact", "basis", "notes"),
-)
+JSON_KEYS = """
+    cause fits least_bytes context_bytes overhead_bytes room_bytes first_refused refused peak_bytes requested_peak_bytes
+    recorded_peak_bytes replayed_peak_bytes parts kinds lines worst_sizes worst_lines never_freed settings changes paste
+    gpus process_peak_bytes account allocator origin simulated exact basis notes
+""".split()  # noqa: SIM905
 
 
 class Analysis(Diagnosis, Answer):
@@ -201,7 +190,7 @@ def cost(
     ]
     if not jobs:
         raise InputError(
-            f"nothing was recorded on GPU {gpu}, only on {', '.join(sorted({str(s.gpu) for s in sources}))}"
+            f"nothing was recorded on GPU {gpu}, only on {sorted({each.gpu for each in sources}, key=str)}"
         )
     for job in jobs:
         job.every_gpu = jobs
@@ -219,12 +208,5 @@ def analyse(source: Any, html: str | Path | None = None, **options: Any) -> Anal
 
 
 def _trouble(job: Analysis) -> tuple[int, ...]:
-    return (
-        job.fits is False,
-        bool(job.failure),
-        not job.passed,
-        bool(job.leaks),
-        bool(job.doubt),
-        job.least_bytes,
-        job.requested_peak_bytes,
-    )
+    signs = not job.passed, job.failure, job.leaks, job.doubt
+    return *map(bool, signs), job.least_bytes, job.requested_peak_bytes

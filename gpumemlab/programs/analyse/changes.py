@@ -13,9 +13,8 @@ import numpy
 from pandas import DataFrame, Series, concat
 
 from ...model.trace import Trace
-from .kinds import ACTIVATIONS, GRADIENTS, OPTIMIZER_TEMPORARIES, STATE, TEMPORARIES, WEIGHTS, backward_passes
+from .kinds import ACTIVATIONS, FORWARD, GRADIENTS, OPTIMIZER_TEMPORARIES, STATE, TEMPORARIES, WEIGHTS, backward_passes
 from .sources import Source
-from .stacks import FORWARD
 
 CHECKPOINTING, ACCUMULATION, FUSED = "checkpointing", "gradient-accumulation", "fused-optimizer"
 
@@ -24,15 +23,15 @@ AUTOCAST_SHARE = 0.6  # of the weights: if more have a copy of half their size i
 STATISTICS_SHARE = 0.01  # of a layer's mean block: a smaller one is a norm's statistics, and not the layer's output
 
 
-def changed_traces(source: Source, events: int) -> dict[str, Trace]:
-    """The first events of the job under each change that it does not have yet."""
+def changed_traces(source: Source, chosen: Series) -> dict[str, Trace]:
+    """The chosen blocks of the job under each change that it does not have yet."""
     blocks = source.classified
     if blocks is None:
         return {}
     passes = backward_passes(blocks[blocks.recorded])["first"].to_numpy()
     if not len(passes) and (len(source.steps) or not source.trace.died):  # inference
         return {}
-    blocks = _with_failures(blocks[blocks.born < events], source)
+    blocks = _with_failures(blocks[chosen], source)
     blocks["cycle"] = passes.searchsorted(blocks.born, "right")
     blocks["saved"] = blocks.died >= numpy.append(passes, source.end)[blocks.cycle]
     blocks["path"] = blocks.stack_number.map(dict(enumerate(stack.modules() for stack in source.stacks)))
@@ -45,7 +44,7 @@ def changed_traces(source: Source, events: int) -> dict[str, Trace]:
         edited[ACCUMULATION] = _accumulated(blocks)
     if source.calls(r":_(multi|single)_tensor_(adam|sgd|adagrad)"):
         edited[FUSED] = blocks[blocks.kind != OPTIMIZER_TEMPORARIES]
-    return {name: _as_trace(table, source.trace) for name, table in edited.items() if table is not None}
+    return {name: as_trace(table, source.trace) for name, table in edited.items() if table is not None}
 
 
 def _with_failures(blocks: DataFrame, source: Source) -> DataFrame:
@@ -93,12 +92,13 @@ def _checkpointed(blocks: DataFrame, compiled: bool, activations_share: float) -
         forward = forward.assign(saved=forward.bytes * (forward.saved & (forward.kind == ACTIVATIONS)))
         rows = list((_by_largest_size(forward) if compiled else forward).itertuples())
         layers = list(_layers(rows, 0, forward.saved.sum() / 2))
-        for layer in layers:
+        needed_at = 0.0
+        for layer in reversed(layers):
             end = layer[-1].born + 0.5
             smallest = STATISTICS_SHARE * numpy.mean([block.bytes for block in layer])
             output = [block for block in layer if block.died > end + 1 and block.bytes >= smallest][-1:]
             dropped = [block for block in layer if block.saved and block not in output]
-            needed_at = min((block.died for block in dropped), default=0) - 0.5
+            needed_at = min((block.died - 0.5 for block in dropped if block.died > needed_at), default=needed_at)
             died[[block.Index for block in dropped]] = end
             again += [block._replace(born=needed_at) for block in dropped]
             if output and layer is not layers[-1]:
@@ -134,7 +134,7 @@ def _layers(blocks: list[Any], depth: int, most_bytes: float) -> Iterator[list[A
         yield from [blocks] if not inner and is_small(blocks) else inner
 
 
-def _as_trace(blocks: DataFrame, original: Trace) -> Trace:
+def as_trace(blocks: DataFrame, original: Trace) -> Trace:
     rows = list(zip(blocks.bytes, blocks.stream, blocks.pool, strict=True))
     times = numpy.concatenate([blocks.born, blocks.died.clip(blocks.born)])
     order = times.argsort(kind="stable")

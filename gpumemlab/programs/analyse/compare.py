@@ -34,9 +34,7 @@ class Difference(Answer):
     def verdict(self) -> list[str]:
         a, b = self.a.usage.peak_bytes, self.b.usage.peak_bytes
         change = f"{format_size(abs(b - a))} {'more' if b > a else 'less'} than" if a != b else "as much as"
-        return [
-            f"{self.b.name} allocates {change} {self.a.name} at its peak: {format_size(b)} against {format_size(a)}."
-        ]
+        return [f"B ({self.b.name}) allocates {change} A ({self.a.name}): {format_size(b)} against {format_size(a)}."]
 
     def tables(self) -> list[Table]:
         smallest = NOTABLE_SHARE * max(self.a.usage.peak_bytes, self.b.usage.peak_bytes)

@@ -170,10 +170,9 @@ class Diagnosis(Prediction):
 
     @cached_property
     def never_freed(self) -> list[Row]:
-        """By line or else by size. In a library's pool, what is left at the end is just in use."""
+        """By line or else by size. What a PyTorch job has left at the end is just in use."""
         usage = self.source.usage
-        in_pool = any(name.startswith(("torch", "cupy")) for name in set(self.source.trace.allocators))
-        if self.source.snapshot or self.trace.steps or in_pool:
+        if self.is_pytorch or self.source.snapshot:
             return []
         left = usage.blocks[usage.blocks.died == usage.events]
         return totals(left, "line" if usage.has_lines else "bytes", held_bytes="bytes")

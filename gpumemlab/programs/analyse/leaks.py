@@ -8,13 +8,13 @@ import numpy
 from pandas import DataFrame
 
 from ...model.sizes import KiB, format_size
-from .stacks import BACKWARD, BUILDING, FORWARD, OPTIMIZER
+from .kinds import BACKWARD, BUILDING, FORWARD, OPTIMIZER
 from .usage import Array, Usage
 
 # What the first step leaves behind is set-up and what the last one leaves is in use, so a leak shows in three.
 LEAK_STEPS = 3
 LOOP_TURNS = 5  # a loop that is told from its allocations may be a warm-up, so it needs more
-LAYERS = 3  # an operation that runs this many times as often as another is in a layer, and the other is not
+LAYERS = 3  # the fewest that a model is taken to have
 UNUSUAL = 4  # times the median
 
 # Less than both of these in a step is bookkeeping, such as a list of losses, until many steps add up.
@@ -43,18 +43,17 @@ def training_steps(blocks: DataFrame, died: bool) -> Array:
 def loop_steps(blocks: DataFrame, code: str) -> Array:
     """The turns of the outermost even loop through most of the trace. The column `code` tells callers apart."""
     blocks = blocks[blocks.phase != BUILDING]
-    turns = blocks[(blocks[code] != blocks[code].shift()) | (blocks.born.diff() > 1)]
+    turns = blocks[(blocks[code] != blocks[code].shift()) | (blocks.born.diff() > 1)]  # a free ends a turn too
     gaps = turns.index.to_series().groupby(turns[code]).diff().groupby(turns[code])
     counts = gaps.size()
     even = (gaps.max() <= UNUSUAL * gaps.median()) & (gaps.sum() >= len(blocks) / 2)
-    loops = counts[even & (counts >= LOOP_TURNS)]
-    if loops.empty:
-        return numpy.array([], int)
-    starts = turns[turns[code] == loops.idxmin()]
-    is_a_layer = starts.phase.iloc[0] == FORWARD and counts.max() < LAYERS * len(starts)
-    frees = numpy.histogram(blocks.died, starts.born)[0]
-    only_sets_up = numpy.median(frees) == 0
-    return numpy.array([], int) if is_a_layer or only_sets_up else starts.born.to_numpy()
+    # A model's layers are a loop too. Only an operation that runs as seldom as any, and far less than some, is in none.
+    in_model = turns.phase.groupby(turns[code]).first() == FORWARD
+    in_layer = in_model & ((counts > counts[in_model].min() + 1) | (LAYERS * counts > counts.max()))
+    loops = counts[even & ~in_layer & (counts >= LOOP_TURNS)]
+    starts = turns.born[turns[code].isin(loops.nsmallest(1).index)].to_numpy()
+    frees = numpy.diff(blocks.died.sort_values().searchsorted(starts))
+    return starts if 2 * numpy.count_nonzero(frees) > len(frees) else starts[:0]  # or else it only sets things up
 
 
 def find_leaks(usage: Usage, steps: Array) -> list[Leak]:
@@ -76,7 +75,7 @@ def find_leaks(usage: Usage, steps: Array) -> list[Leak]:
 def _leak(where: str, blocks: DataFrame, ends: Array) -> Leak | None:
     kept = blocks[blocks.dropped >= ends[-1]]
     by_step = kept.bytes.groupby(ends.searchsorted(kept.born, "right")).sum()
-    if len(by_step) > LEAK_STEPS or by_step.index[0] == 0:  # only a line after the optimizer needs its last run
+    if len(by_step) > LEAK_STEPS or 0 in by_step:  # only a line after the optimizer needs its last run
         by_step = by_step[by_step.index < len(ends)]
     steps = by_step.index.to_numpy()
     if len(steps) < LEAK_STEPS or len(ends) - 1 - steps[-1] >= numpy.diff(steps).max():

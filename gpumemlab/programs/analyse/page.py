@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy
+from pandas import DataFrame
 
 from ...plots.answer import Row
 from ...plots.text import heading
@@ -38,21 +41,17 @@ def plot_timeline(
 
 def call_tree(source: Source) -> list[Row]:
     """The bytes at the peak under each kind and call, as rows with a `name`, `size_bytes` and further `calls`."""
-    paths = []
-    for block in source.at_peak.itertuples():
-        stack = source.stacks[block.stack_number].calls()[:-1] if source.kinds else []
-        paths.append(([heading(block.kind), *stack, block.origin] if source.kinds else [block.line], block.bytes))
-    return _branches(paths, SMALLEST_CALL_SHARE * source.usage.peak_bytes)
 
+    def path(block: Any) -> list[str]:
+        if not source.kinds:
+            return [block.line]
+        return [heading(block.kind), *source.stacks[block.stack_number].calls()[:-1], block.origin]
 
-def _branches(paths: list[tuple[list[str], int]], smallest: float) -> list[Row]:
-    below: dict[str, list[tuple[list[str], int]]] = {}
-    for path, size in paths:
-        if path:
-            below.setdefault(path[0], []).append((path[1:], size))
-    rows = [
-        {"name": name, "size_bytes": total, "calls": _branches(rest, smallest)}
-        for name, rest in below.items()
-        if (total := sum(size for _, size in rest)) >= smallest
-    ]
-    return sorted(rows, key=lambda row: row["size_bytes"], reverse=True)
+    def branches(blocks: DataFrame, depth: int) -> list[Row]:
+        return [
+            {"name": name, "size_bytes": int(below.bytes.sum()), "calls": branches(below, depth + 1)}
+            for name, below in blocks.groupby(blocks.path.str[depth])
+            if below.bytes.sum() >= SMALLEST_CALL_SHARE * source.usage.peak_bytes
+        ]
+
+    return branches(source.at_peak.assign(path=numpy.fromiter(map(path, source.at_peak.itertuples()), object)), 0)

@@ -20,8 +20,7 @@ from ...model.sizes import format_size, parse_size
 from ..cause import is_impossible
 from .account import Account
 from .sources import Source
-from .usage import Array
-from .waste import Waste
+from .usage import Array, Waste
 
 # For what a profile lacks, and for a snapshot, whose rules are PyTorch's own on any GPU.
 REFERENCE = "sim:h100"

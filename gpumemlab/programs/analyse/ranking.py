@@ -5,13 +5,12 @@ from __future__ import annotations
 import shlex
 from dataclasses import replace
 
-import numpy
 from pandas import Series
 
 from ...model.pytorch import ASYNC_BACKEND, VARIABLE, Settings
 from ...model.replay import minimum_memory
 from ...plots.answer import Row
-from .changes import changed_traces
+from .changes import as_trace, changed_traces
 from .prediction import Prediction
 from .usage import before
 
@@ -24,16 +23,16 @@ CANDIDATES = (
     f"backend:{ASYNC_BACKEND}",
 )
 WORTHWHILE = 0.02  # a smaller saving is within the error of the prediction
-SAME_STEP_SHARE = 0.001  # of the peak: steps that end this close to each other differ only by bookkeeping
-SETTLING_STEPS = 3
+NEAR_EVENTS = 10_000  # on each side of the peak: a long history is not replayed whole for each row
 
 
 class Ranking:
     """`settings` and `changes` are each in order, the best first."""
 
     def __init__(self, job: Prediction) -> None:
-        events = _telling_events(job)
-        trace, current = job.trace.first(events), job.pytorch_settings or Settings()
+        chosen, current = _near_peak(job), job.pytorch_settings or Settings()
+        self.is_partial = not chosen.all()
+        trace = as_trace(job.source.usage.blocks[chosen], job.trace) if self.is_partial else job.trace
         tried = dict.fromkeys(
             [current, *(replace(current.changed_to(text), others=current.others) for text in CANDIDATES)]
         )
@@ -51,11 +50,11 @@ class Ranking:
                 "requested_peak_bytes": changed.peak_with(changed.sizes),
                 "least_bytes": minimum_memory(changed, job.rules_of, job.unnamed),
             }
-            for name, changed in changed_traces(job.source, events).items()
+            for name, changed in changed_traces(job.source, chosen).items()
         ]
         self.current_bytes = settings[0]["least_bytes"]
         self.allocated_bytes = max(
-            [job.requested_peak_bytes, *(before(job.requested, each) + each.size for each in trace.failures)]
+            [1, job.requested_peak_bytes, *(before(job.requested, each) + each.size for each in trace.failures)]
         )
         self.settings, self.changes = best_first(settings), best_first(changes)
         snapshot = job.source.snapshot
@@ -81,13 +80,11 @@ def best_first(rows: list[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: row["least_bytes"])
 
 
-def _telling_events(job: Prediction) -> int:
-    """Once every step repeats an earlier one, a few more settle the cache, and the rest need no replay."""
+def _near_peak(job: Prediction) -> Series:
+    """The blocks of the steps around the peak. All are needed to reach a failure, since fragmentation builds up."""
     usage, steps = job.source.usage, job.source.steps
-    if job.trace.failures or len(steps) <= SETTLING_STEPS:
-        return len(job.trace)
-    allocated = usage.blocks.bytes.groupby(steps.searchsorted(usage.blocks.born, "right")).sum()
-    level = Series(usage.requested[steps - 1] // (SAME_STEP_SHARE * usage.peak_bytes))
-    is_new = ~allocated.duplicated() | ~level.duplicated()
-    ends = numpy.append(steps, len(job.trace))
-    return int(ends[min(is_new[is_new].index.max() + SETTLING_STEPS, len(steps))])
+    if not job.source.snapshot or job.trace.failures or job.played.failure:
+        steps = steps[:0]
+    start = steps[steps < usage.peak_event - NEAR_EVENTS].max(initial=0)
+    end = steps[steps > usage.peak_event + NEAR_EVENTS].min(initial=usage.events)
+    return (usage.blocks.died >= start) & (usage.blocks.born < end)

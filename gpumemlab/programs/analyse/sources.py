@@ -14,14 +14,12 @@ from pandas import DataFrame
 
 from ...model.errors import InputError
 from ...model.trace import Trace
-from ...results.files import table_csv
-from .kinds import EARLIER, KINDS, classify, origins
+from .kinds import BACKWARD, EARLIER, FORWARD, KINDS, OUTSIDE, Stack, classify, origins
 from .leaks import Leak, find_leaks, loop_steps, training_steps
 from .readers.frames import NO_FRAME, is_backward
 from .readers.pickles import is_pickle, load_pickle
 from .readers.snapshots import Snapshot, parse_snapshots
 from .readers.traces import TraceFile, is_trace, parse_traces, read_traces
-from .stacks import BACKWARD, FORWARD, OUTSIDE, Stack
 from .usage import Array, Usage, allocated_after
 
 BEFORE = "code before the recording"
@@ -112,7 +110,7 @@ class Source:
         blocks = self.usage.blocks if self.classified is None else self.classified
         return allocated_after(blocks, self.usage.peak_event)
 
-    @property
+    @cached_property
     def kinds(self) -> dict[str, int] | None:
         """The bytes of each kind at the peak."""
         if self.classified is None:
@@ -128,17 +126,20 @@ def open_sources(given: Any) -> list[Source]:
         return [given]
     if isinstance(given, Trace):
         return [Source(given.first(len(given)))]  # a copy, as the answer is worked out later and the trace may grow
-    if isinstance(given, Mapping) and "segments" in given:
+    if isinstance(given, DataFrame):
+        return _from_table(given)
+    if isinstance(given, Mapping):
         return from_snapshot(given)
-    if hasattr(given, "to_csv"):
-        return _from_list(given.to_dict("records") if given.ndim == 2 else list(given))
     if hasattr(given, "sources"):  # a recording, or an earlier answer
         return list(given.sources)
-    if isinstance(given, Iterable) and not isinstance(given, Mapping | bytes):
-        return _from_list(list(given))
-    raise InputError(
-        f"cannot read a trace from {given!r:.40}: give a path, a snapshot, a recording, a Trace, a DataFrame or a list"
-    )
+    if not isinstance(given, Iterable):
+        raise InputError(f"cannot read a trace from {given!r:.40}: give a path, a snapshot, a recording or a table")
+    items = list(given)
+    if not items or isinstance(items[0], os.PathLike) or is_recording(items[0]):
+        return [source for item in items for source in open_sources(item)]
+    if isinstance(items[0], Mapping) and "blocks" in items[0]:  # as from torch.cuda.memory_snapshot()
+        return from_snapshot(items)
+    return _from_table(DataFrame(items, dtype=object).rename(columns=dict(enumerate(("op", "id", "size", "where")))))
 
 
 def is_recording(given: Any) -> bool:
@@ -179,26 +180,8 @@ def _from_csv(file: TraceFile, name: str) -> list[Source]:
     return [Source(trace, name, gpu, notes=notes) for gpu, trace in file.by_gpu.items()]
 
 
-def _from_list(items: list[Any]) -> list[Source]:
-    """Rows go through the CSV reader, so that a table takes the same columns and gets the same errors as a file."""
-    if not items:
-        return []
-    first = items[0]
-    if isinstance(first, Mapping) and "blocks" in first:  # as from torch.cuda.memory_snapshot()
-        return from_snapshot(items)
-    if isinstance(first, os.PathLike) or is_recording(first):
-        return [source for item in items for source in open_sources(item)]
-    text = table_csv([_as_row(number, item) for number, item in enumerate(items)]).decode()
-    return _from_csv(parse_traces(text, "the table"), "the table")
-
-
-def _as_row(number: int, item: Any) -> dict[str, Any]:
-    """A row is a mapping, an (op, id, size), or only the size of a block to allocate."""
-    if isinstance(item, Mapping):
-        row = {str(key).lower(): value for key, value in item.items() if str(value) not in ("nan", "<NA>")}
-    elif isinstance(item, tuple | list):
-        row = dict(zip(("op", "id", "size", "where"), item, strict=False))
-    else:
-        row = {"size": item}
-    only_a_size = "size" in row and not row.keys() & {"op", "action", "id"}
-    return {"op": "alloc", "id": number} | row if only_a_size else row
+def _from_table(table: DataFrame) -> list[Source]:
+    """It goes through the CSV reader, so that it takes the same columns and gets the same errors as a file."""
+    if len(table.columns) == 1:  # the sizes of blocks to allocate
+        table = table.set_axis(["size"], axis=1).assign(op="alloc", id=range(len(table)))
+    return _from_csv(parse_traces(table.to_csv(index=False), "the table"), "the table")

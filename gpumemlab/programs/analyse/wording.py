@@ -14,7 +14,7 @@ from .leaks import LEAK_STEPS
 from .ranking import Ranking, best_first
 
 MOST_NAMED, MOST_ROWS = 3, 8
-NOTABLE_SHARE = 0.02
+NOTABLE_SHARE, SMALL_SHARE, SMALL_BYTES = 0.02, 0.005, 2 * MiB
 WASTE_SHARE = 0.08  # a pool usually needs less than this beyond what is allocated
 LOSS_SHARE = 0.25  # of the peak
 
@@ -89,35 +89,32 @@ def _minimum(job: Diagnosis) -> str:
 
 
 def tables(job: Diagnosis) -> list[Table]:
-    peak = max(job.requested_peak_bytes, 1)
     found = [Table(job.measured.rows, "The process at its peak", header=False)]
     if job.source.kinds:
         found += _kind_tables(job, job.source.kinds)
     else:
-        found.append(_lines(job.lines, "held_bytes", "Allocated at the peak", NOTABLE_SHARE * peak / 10))
-    waste = job.waste_after(job.failure[0].event - 1) if job.failure and job.cause == "fragmentation" else job.waste
-    notable = max(2 * MiB, NOTABLE_SHARE * job.peak_bytes)
-    if job.cause == "fragmentation" or job.least_bytes > (1 + WASTE_SHARE) * peak + notable:
-        parts = [{"part": heading(part), "size_bytes": held} for part, held in waste.parts.items() if held]
-        found.append(Table(parts, "Reserved at the " + ("peak" if waste is job.waste else "failure"), header=False))
+        found.append(_lines(job.lines, "held_bytes", "Allocated at the peak"))
+    if job.cause == "fragmentation" or job.least_bytes > (1 + WASTE_SHARE) * job.requested_peak_bytes + SMALL_BYTES:
+        parts = [{"part": heading(part), "size_bytes": held} for part, held in job.waste.parts.items() if held]
+        found.append(Table(parts, "Reserved at the peak", header=False))
         found.append(
-            _lines(waste.by_line() or waste.by_size(), "wasted_bytes", "Reserved but unusable, beside", notable)
+            _lines(job.waste.by_line() or job.waste.by_size(), "wasted_bytes", "Waste, by the blocks that cause it")
         )
-    found.append(_lines(job.never_freed, "held_bytes", "Not freed at the end", 0))
+    found.append(_lines(job.never_freed, "held_bytes", "Not freed at the end"))
     if job.ranking:
         found.append(_changes(job, job.ranking))
     return [table for table in found if table.rows or table.note]
 
 
-def _lines(rows: list[Row], amount: str, title: str, smallest: float) -> Table:
+def _lines(rows: list[Row], amount: str, title: str) -> Table:
     shown = [
         {
-            "where": row.get("where") or f"blocks of {row['size_bytes']:,} B",
+            "where": row.get("where") or f"{row['size_bytes']:,} B each",
             "size_bytes": row[amount],
             "blocks": counted(row["blocks"], "block"),
         }
         for row in rows
-        if row[amount] >= smallest
+        if row[amount] >= SMALL_SHARE * rows[0][amount]
     ]
     return Table(shown, title, header=False, most=MOST_ROWS)
 
@@ -192,6 +189,8 @@ def notes(job: Diagnosis) -> list[str]:
     found = [*job.source.notes, *job.assumptions, *(job.pytorch_settings.notes if job.pytorch_settings else [])]
     if len(job.source.trace.failures) > 1:
         found.append(f"In all, {len(job.source.trace.failures):,} allocations failed.")
+    if job.ranking and job.ranking.is_partial:
+        found.append("The savings are those of the steps around the peak.")
     if _is_too_short(job):
         found.append(
             "The recording has no whole step, so it is too short to tell which change lets the job finish one."
