@@ -347,3 +347,18 @@ def test_a_plot_with_an_unknown_ending_is_not_written(tmp_path):
     with pytest.raises(InputError, match="png"):
         cost([400]).save_plot(tmp_path / "a.txt")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("allocator", "fits"), [("virtual", True), ("slabs", None), ("rmm-pool", None)])
+def test_an_allocator_with_no_model_cannot_tell(allocator, fits):
+    trace = Trace()
+    trace.allocate("a", 2 * MiB, allocator=allocator)
+    assert cost(trace).fits is fits and cost(trace, "malloc").fits
+
+
+@pytest.mark.parametrize(("row", "cause"), [("failure", "outside-pool"), ("partial", "unknown")])
+def test_a_traced_process_that_failed_elsewhere_or_was_cut_short_fits_no_gpu(row, cause):
+    trace = trace_of(2 * MiB)
+    trace.account += [AccountRow("allocations", 2 * MiB, "app.cu:3"), AccountRow(row, 0, "Something happened.")]
+    priced = gpumemlab.cost(trace, device="sim:h100", gpu_memory="24 GiB")
+    assert (priced.fits, priced.passed, priced.cause) == (None, False, cause)

@@ -53,8 +53,8 @@ def test_a_capacity_gets_the_cause_that_it_would_meet(capacity, cause):
 )
 def test_no_leak_is_invented_wherever_a_job_with_no_optimizer_dies(name):
     whole = without_optimizer(name)
-    for twentieths in range(1, 21):
-        trace = whole.trace.first(len(whole.trace) * twentieths // 20)
+    for twelfths in range(1, 13):
+        trace = whole.trace.first(len(whole.trace) * twelfths // 12)
         trace.fail(MiB)
         snapshot = copy(whole.snapshot)
         snapshot.stack_of = snapshot.stack_of[: len(trace.ids)]

@@ -10,7 +10,7 @@ from ...model.trace import FailedAllocation
 from ...plots.answer import Row
 from ..cause import Figures, Verdict, find_cause, is_impossible
 from .leaks import Leak
-from .prediction import Prediction
+from .prediction import VIRTUAL, Prediction
 from .ranking import Ranking
 from .usage import Array, before, totals
 
@@ -32,9 +32,9 @@ class Diagnosis(Prediction):
         """Why the recording cannot tell what the job needs, if it cannot."""
         snapshot = self.source.snapshot
         for name in self.allocators:
-            if name not in ALLOCATORS or not ALLOCATORS[name].has_model:
+            if not (ALLOCATORS[name].has_model if name in ALLOCATORS else name == VIRTUAL):
                 return f"there is no model of the allocator {name}: name another, or measure it with gpumemlab.gpu()"
-        if self.measured.partial:
+        if self.measured.partial and not snapshot:
             return "only a part of the run was recorded"
         if not snapshot or self.source.idle:
             return ""

@@ -24,6 +24,7 @@ from .usage import Array, Waste
 
 # For what a profile lacks, and for a snapshot, whose rules are PyTorch's own on any GPU.
 REFERENCE = "sim:h100"
+VIRTUAL = "virtual"  # cuMemCreate, whose sizes are whole pages on any GPU
 
 
 class Prediction:
@@ -100,7 +101,7 @@ class Prediction:
         self.allocator_rules = with_pytorch(profile(REFERENCE).allocators) | self.profile.allocators
         for name in self.allocators:
             rules = self.allocator_rules.setdefault(name, self.allocator_rules["malloc"])
-            if name not in self.profile.allocators and self.needs_device:
+            if name not in (*self.profile.allocators, VIRTUAL) and self.needs_device:
                 self.assumptions.append(
                     f"The profile of {self.gpu} has no figures for {name}, so the replay assumes sizes rounded to "
                     f"{format_size(rules.granule_bytes)}, in pages of {format_size(rules.page_bytes)}."

@@ -54,9 +54,9 @@ def outcome(job: Diagnosis) -> str:
         return f"{event} ({job.cause})"
     if job.leaks:
         return f"no out-of-memory error, but a leak at {job.leaks[0].where}"
-    if len(job.source.steps) < LEAK_STEPS:
-        return "no out-of-memory error, and too few steps to show a leak"
-    return "no out-of-memory error and no leak"
+    if len(job.source.steps) >= LEAK_STEPS:
+        return "no out-of-memory error and no leak"
+    return "no out-of-memory error, and too few steps to show a leak" if job.is_pytorch else "no out-of-memory error"
 
 
 def verdict(job: Diagnosis, name: str) -> list[str]:
@@ -65,9 +65,12 @@ def verdict(job: Diagnosis, name: str) -> list[str]:
     peak = f"{size(job.requested_peak_bytes)} allocated, {size(job.peak_bytes)} reserved"
     if not job.as_recorded:
         peak += " in the replay"
-    sentences = [f"{name}: {outcome(job)}."]
-    if not job.doubt:
+    if job.doubt:
+        sentences = [f"{name}: {outcome(job)}."]
+    elif job.least_bytes:
         sentences = [f"{name}: {outcome(job)}{part}. Peak: {peak}.", _minimum(job)]
+    else:
+        sentences = [f"{name}: {outcome(job)}. It needs a GPU of {size(job.overhead.total_bytes)}."]
     if job.source.trace.account:
         sentences[0] = f"{job.measured.headline} {sentences[0]}"
     if job.failure:
@@ -81,7 +84,7 @@ def verdict(job: Diagnosis, name: str) -> list[str]:
 
 def _minimum(job: Diagnosis) -> str:
     setting = f" ({job.pytorch_settings.text})" if job.pytorch_settings and job.pytorch_settings.text else ""
-    purpose = " to get past the failure, and perhaps more after it" if job.died else ""
+    purpose = " to get past the failure, and perhaps more after it" if job.trace.died else ""
     return (
         f"Minimum{purpose}: {size(job.least_bytes)} with {' and '.join(job.allocators)}{setting}, "
         f"so a GPU of {size(job.least_bytes + job.overhead.total_bytes)}."
@@ -151,7 +154,7 @@ def _changes(job: Diagnosis, ranking: Ranking) -> Table:
         allocated = row.get("requested_peak_bytes", ranking.allocated_bytes) / ranking.allocated_bytes - 1
         shown = {"change": name, "allocated": f"{allocated:+z.0%}"}
         shown["minimum"] = f"{size(row['least_bytes'])} ({-ranking.saving(row):+z.0%})"
-        if job.failure and ranking.room_bytes and not job.leaks and not _is_too_short(job):
+        if job.cause in ("shortage", "fragmentation") and ranking.room_bytes and not _is_too_short(job):
             shown["gets past the failure"] = row["least_bytes"] <= ranking.room_bytes
         rows.append(shown | {"write": code})
     return Table(rows, "What would help", note=f"Would not help: {'; '.join(useless)}." if useless else "")
