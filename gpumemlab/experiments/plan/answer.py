@@ -135,7 +135,7 @@ class Plan(Answer):
             lines.append(f"The host copies need {format_size(self.host_bytes)} of host memory.")
         return lines
 
-    def bar(self, n: int, scale: int = 0) -> markup.Html:
+    def bar(self, n: int, scale: int = 0, titled: bool = True) -> markup.Html:
         """The GPU filling up at this n. `scale` is the size that fills the width."""
         outcome, reserve = self.at(n), self.spec.reserve
         if outcome.fits:
@@ -146,10 +146,10 @@ class Plan(Answer):
             parts |= {"reserve": reserve, "left": outcome.left_bytes - reserve}
         else:
             parts = {"what fits": outcome.cost_bytes + reserve - outcome.short_bytes, "short": outcome.short_bytes}
-        return markup.bar(parts, self._sentence(outcome), max(scale, sum(parts.values())))
+        return markup.bar(parts, self._sentence(outcome) if titled else "", max(scale, sum(parts.values())))
 
     def figure(self) -> markup.Html:
-        return self.bar(self.shown_n)
+        return self.bar(self.shown_n, titled=False)
 
     def tables(self) -> list[Table]:
         tables = [Table(self.buffers)]
