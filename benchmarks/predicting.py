@@ -1,6 +1,6 @@
 """cost, snapshots, plan, explain and start-up. Needs no GPU.
 
-python benchmarks/predicting.py
+python benchmarks/predicting.py [cost | snapshots | plan | start_up]...
 """
 
 import gzip
@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 
@@ -31,7 +32,11 @@ def seconds(function):
 
 
 def command(*words):
-    return seconds(lambda: subprocess.run([sys.executable, *map(str, words)], check=True, capture_output=True))
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True)
+    if done.returncode not in (0, 1) or "Traceback" in done.stderr:  # 1 is a verdict, such as "does not fit"
+        sys.exit(done.stderr)
+    return time.perf_counter() - start
 
 
 def gaps_trace(events):
@@ -102,6 +107,11 @@ def plan(folder):
         "listed in a file": listed,
     }.items():
         print(f"plan, 100,000 buffers {kind}: {seconds(lambda source=source: gpumemlab.plan(source, DEVICE)):.2f} s")
+    listed.write_text("buffers:\n" + "  - {size: 4}\n" * 1_000_001)
+    start = time.perf_counter()
+    with suppress(gpumemlab.InputError):
+        gpumemlab.plan(listed, DEVICE)
+    print(f"plan, a file of 1,000,001 buffers is rejected in {time.perf_counter() - start:.2f} s")
 
 
 def start_up(folder):
@@ -120,7 +130,6 @@ def start_up(folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        cost(Path(scratch))
-        snapshots(Path(scratch))
-        plan(Path(scratch))
-        start_up(Path(scratch))
+        for part in cost, snapshots, plan, start_up:
+            if part.__name__ in sys.argv or len(sys.argv) == 1:
+                part(Path(scratch))
