@@ -20,8 +20,8 @@ DEFAULT_STREAMS = "0", "1"
 # By the state in the file's first line. Each completes a sentence after the process's name.
 PROBLEMS = {
     "recording": "",
-    "": "was not traced, because its events could not be written: is the disk full, or ulimit -f low?",
-    "unwritable": "was traced only in part, because its events could not be written: is the disk full, or ulimit -f low?",
+    "": "was not traced, because it could not write: is the disk full, or ulimit -f low?",
+    "unwritable": "was traced only in part, because it could not write: is the disk full, or ulimit -f low?",
     "limit": f"was traced only in part, because it reached the limit of {MAX_EVENTS:,} events or 1 GiB.",
     "profiler": "was traced only in part, because its own profiler started, and CUPTI serves one tool at a time.",
     "taken": "was not traced, because another profiler holds CUPTI, which serves one tool at a time.",
