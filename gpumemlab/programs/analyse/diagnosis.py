@@ -172,7 +172,7 @@ class Diagnosis(Prediction):
     def never_freed(self) -> list[Row]:
         """By line or else by size. What a PyTorch job has left at the end is just in use."""
         usage = self.source.usage
-        if self.is_pytorch or self.source.snapshot:
+        if self.is_pytorch or self.source.snapshot or self.measured.partial:
             return []
         left = usage.blocks[usage.blocks.died == usage.events]
         return totals(left, "line" if usage.has_lines else "bytes", held_bytes="bytes")
