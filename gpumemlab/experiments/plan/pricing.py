@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from ...model.errors import InputError
 from ...model.packing import Packed, pack
 from ...model.search import largest
-from ...model.sizes import MAX_BYTES, format_size
+from ...model.sizes import MAX_BYTES, MiB, format_size
 from .memory import Memory
 from .plan_file import PlanFile, Request
 
@@ -72,9 +72,9 @@ class Pricing:
             f"{needs}, and {format_size(self.available_bytes)} can be allocated": cost + reserve - self.available_bytes,
             f"the pool would grow by {format_size(packed.pool_bytes)}, past its limit": self._over_limit_bytes(n),
         }
-        if len(self._regions) > 1 and not packed.fits:
+        if not packed.fits and not any(short > 0 for short in shortfalls.values()):  # the regions are in the way
             sizes = " and ".join(map(format_size, self._regions))
-            too_little = largest(lambda more_bytes: not self._pack(n, more_bytes).fits, cost)
+            too_little = largest(lambda more_bytes: not self._pack(n, more_bytes).fits, MiB)
             shortfalls[f"{needs}, and the GPU has regions of {sizes} that no buffer can span"] = too_little + 1
         reason = max(shortfalls, key=lambda reason: shortfalls[reason])
         return Outcome(n, packed.costs, cost, max(0, self.available_bytes - cost), shortfalls[reason], reason)
