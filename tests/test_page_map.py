@@ -1,7 +1,9 @@
 """The page map, against the model, the fragmentation experiment and recorded jobs."""
 
+from dataclasses import replace
 from importlib.resources import files
 
+import numpy
 import pandas
 import pytest
 from bs4 import BeautifulSoup
@@ -9,11 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gpumemlab
+from gpumemlab.model.layout import Layout, Ranges
 from gpumemlab.model.replay import replay
 from gpumemlab.model.sizes import GiB, KiB, MiB, TiB
 from gpumemlab.model.trace import Trace, random_trace
+from gpumemlab.plots.pages import PageMap
 from gpumemlab.programs.analyse.page_map import source_of
-from gpumemlab.widgets.page_map import PageView, sources_of
+from gpumemlab.widgets.page_map import PageSource, PageView, sources_of
 
 DIED = files("gpumemlab") / "samples" / "fragmented.pickle.gz"
 
@@ -71,9 +75,17 @@ def test_a_page_keeps_its_number_and_any_page_tells_what_pins_it():
     kept = [page for page in range(12) if "not reserved" not in pins[18, page]]
     assert len(kept) == 6 and all(pins[12, page] == pins[18, page] for page in kept)
     assert all(any(f"<{n}> 1 MiB + 1 B" in pins[12, page] for page in range(12)) for n in range(12))
-    assert text(view.tables).count("(1 MiB)") == 6
+    assert text(view.tables).count(">") == 6
     view.event.box.value = "12"
-    assert text(view.tables).count("(1 MiB)") == 8
+    assert text(view.tables).count(">") == 8
+
+
+def test_where_addresses_are_never_reused_only_the_reserved_pages_are_drawn():
+    starts, born = numpy.arange(1000) * 4 * MiB, numpy.arange(1000)
+    segments = Ranges(starts, numpy.full(1000, 2 * MiB), born, numpy.minimum(born + 2, 1000))
+    layout = Layout(replace(segments, sizes=segments.sizes // 2), segments, 2 * MiB)
+    view = PageView(PageSource(PageMap(layout, 2 * MiB, 1000, peak_bytes=4 * MiB), "malloc", "", "", 0), 500)
+    assert BeautifulSoup(view.tiles(0), "html.parser").find("div").text.split() == ["499", "500"]
 
 
 def test_the_event_box_reads_thousands():

@@ -227,7 +227,7 @@ def test_what_makes_a_new_run(monkeypatch):
         ("{experiment: device-heap, repeats: 1000000}", "over the limit"),
         ("{experiment: device-heap, parameters: {threads: 1}, axes: {threads: [2]}}", "given twice"),
         ("{experiment: device-heap, axis: {}}", "did you mean 'axes'"),
-        ("{experiment: device-heap, axes: {threads: []}}", "has no values"),
+        ("{experiment: device-heap, axes: {threads: []}}", "threads: give at least 1"),
         (f"{{experiment: device-heap, axes: {{threads: &a {list(range(1, 400))}, block_size: *a}}}}", "over the limit"),
     ],
 )

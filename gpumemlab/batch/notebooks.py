@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -72,7 +71,7 @@ class Notebook:
                 raise InputError(f"{self.name}: the parameter {name} is given twice; a list is written 'a, b'")
             try:
                 values[name] = like(self.defaults[name], value) if self.digest else value
-            except InputError as error:
+            except ValueError as error:
                 raise InputError(f"{self.name}: {name}: {error}") from None
         return values if self.digest else find(self.name).parse(values).model_dump(exclude_unset=True)
 
@@ -92,8 +91,6 @@ class Notebook:
 def unknown_parameter(key: str, known: Iterable[str]) -> InputError:
     if plain_name(key) in SET_BY_RUNNER:
         return InputError(f"{key} is not set as a parameter: use --{plain_name(key)}, or a sweep's devices")
-    if not known:
-        return InputError(f"unknown parameter {key!r}: the parameters cell sets only device and out")
     return unknown("parameter", key, known)
 
 
@@ -110,8 +107,6 @@ def open_notebook(name: str, home: Path = Path()) -> Notebook:
     if name.strip().lower().endswith(".ipynb"):
         path = home / Path(name.strip()).expanduser()
         return _plain_notebook(path, path.parent)
-    if name not in NAMES + WITHOUT_A_MODULE and os.path.isfile(home / f"{name}.ipynb"):
-        raise InputError(f"unknown experiment {name!r}: for your own notebook, write {name}.ipynb")
     name = known_name("experiment", name, NAMES + WITHOUT_A_MODULE)
     path = NOTEBOOKS / f"{name}.ipynb"
     if name in WITHOUT_A_MODULE:

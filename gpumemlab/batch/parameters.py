@@ -7,19 +7,21 @@ from __future__ import annotations
 
 import ast
 import json
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import FiniteFloat, TypeAdapter
 
 from ..model.errors import InputError
-from ..model.schema import as_list
+from ..model.schema import as_list, known_name
 from ..model.sizes import POINT_OR_THOUSANDS, parse_count, parse_size
 
 NESTED = re.compile(r"\{|\[.*[\[({]", re.DOTALL)  # a mapping, or a list of more than plain values
+TRUE_OR_FALSE = {"true": True, "false": False}
+TRUTHS = TRUE_OR_FALSE | {"yes": True, "no": False, "on": True, "off": False, "1": True, "0": False}
+_fraction = TypeAdapter(FiniteFloat).validate_python
 
 
 class Computed(str):
@@ -91,45 +93,25 @@ def like(default: Any, value: Any) -> Any:
 
 def _from_text(default: Any, text: str) -> Any:
     if text == "None" or NESTED.match(text):
-        return _literal(text)
-    if isinstance(default, bool):
-        return _truth(text)
-    if isinstance(default, int | float):
-        return _number(text, prefer_fraction=isinstance(default, float))
+        return _first_reading(text, ast.literal_eval, json.loads)
     if isinstance(default, list) or re.fullmatch(r"\[.*\]", text):
         return as_list(text)
-    # The default shows no type, so the text is whatever it looks like.
-    if text.lower() in ("true", "false"):
-        return _truth(text)
-    for prefer_fraction in False, True:
-        with suppress(InputError):
-            return _number(text, prefer_fraction)
-    return text
+    if isinstance(default, bool):
+        return TRUTHS[known_name("value", text, TRUTHS)]
+    if isinstance(default, float):
+        return _first_reading(text, _fraction, parse_count, parse_size)
+    if not isinstance(default, int):  # it shows no type
+        return _first_reading(
+            text, parse_count, _fraction, parse_size, lambda text: TRUE_OR_FALSE.get(text.lower(), text)
+        )
+    if POINT_OR_THOUSANDS.fullmatch(text.removeprefix("-")):
+        return parse_count(text)  # which says why 1.000 is ambiguous
+    return _first_reading(text, parse_count, _fraction, parse_size)  # people write `rate = 1` for what may be 0.5
 
 
-def _literal(text: str) -> Any:
-    for read in ast.literal_eval, json.loads:
+def _first_reading(text: str, *readers: Callable[[str], Any]) -> Any:
+    """Read the text with the first reader that takes it. If none does, the last one says why."""
+    for read in readers[:-1]:
         with suppress(ValueError, SyntaxError, TypeError):
             return read(text)
-    raise InputError(f"cannot read {text!r}: write nested lists and mappings as in Python")
-
-
-def _truth(text: str) -> bool:
-    try:
-        return TypeAdapter(bool).validate_python(text)
-    except ValueError:
-        raise InputError(f"{text!r} is neither true nor false") from None
-
-
-def _number(text: str, prefer_fraction: bool) -> int | float:
-    """Read a count, a fraction or a size. People also write `rate = 1` for what may be 0.5."""
-    if not prefer_fraction:
-        try:
-            return parse_count(text)
-        except InputError:
-            if POINT_OR_THOUSANDS.fullmatch(text.removeprefix("-")):
-                raise
-    with suppress(ValueError):
-        if math.isfinite(float(text)):
-            return float(text)
-    return parse_size(text)
+    return readers[-1](text)

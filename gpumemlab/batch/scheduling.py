@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
-from rich import progress
-from rich.console import Console
+from tqdm import tqdm
 
 from ..device.devices import DeviceInfo, require_cupy, visible_gpus
 from ..results.results import Bundle, Record
@@ -44,12 +44,13 @@ def run_jobs(jobs: list[Job], machine: Machine, store: Callable[[Job, Bundle], o
         if bundle.record.has_findings or not stopping.is_set():
             with storing:
                 store(job, bundle)
-                count(bundle.record)
+                bar.write(_outcome(bundle.record), sys.stderr)
+                bar.update()
 
     queues = defaultdict(list)
     for job in jobs:
         queues[None if job.device.simulated else job.device.spec].append(job)
-    with _progress_bar(len(jobs)) as count, ExitStack() as pools:
+    with tqdm(total=len(jobs), unit="run", leave=False, disable=None) as bar, ExitStack() as pools:
         try:
             futures = []
             for queue in queues.values():
@@ -73,20 +74,5 @@ def _may_overlap(queue: list[Job]) -> bool:
     return queue[0].device.simulated or len(built_in) == len(queue)
 
 
-@contextmanager
-def _progress_bar(total: int) -> Iterator[Callable[[Record], None]]:
-    """Give the function that counts a finished run, on standard error. A log file gets a line for each, not a bar."""
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    live = console.is_terminal or console.is_jupyter
-    counts = Counter[str]()
-    with progress.Progress(console=console, transient=True, disable=not live, speed_estimate_period=3600) as bar:
-        task = bar.add_task("starting", total=total)
-
-        def count(record: Record) -> None:
-            counts[record.status] += 1
-            bar.update(task, advance=1, description=", ".join(f"{number} {name}" for name, number in counts.items()))
-            if not live or record.status == "failed":
-                outcome = f"{record.status}: {record.reason}" if record.reason else record.status
-                console.print(f"[{counts.total()}/{total}] {record.experiment} on {record.device}: {outcome}")
-
-        yield count
+def _outcome(record: Record) -> str:
+    return f"{record.experiment} on {record.device}: {record.status}. {record.reason}".strip()

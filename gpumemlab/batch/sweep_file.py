@@ -7,9 +7,9 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from ..device.devices import DeviceInfo, pick_gpu, resolve
 from ..model.errors import InputError
@@ -26,15 +26,8 @@ KEY_LENGTH = 24
 class Entry(Schema):
     experiment: str
     parameters: dict[str, Any] = {}
-    axes: dict[str, Annotated[list[Any], Listed]] = {}
+    axes: dict[str, Annotated[list[Any], Field(min_length=1), Listed]] = {}
     repeats: Count = Field(default=1, ge=1)
-
-    @model_validator(mode="after")
-    def _usable_axes(self) -> Self:
-        for name, values in self.axes.items():
-            if not values:
-                raise InputError(f"the axis {name} has no values")
-        return self
 
     def count(self) -> int:
         return self.repeats * math.prod(map(len, self.axes.values()))
@@ -65,7 +58,9 @@ class Grid:
             home, file = path.parent, SweepFile.parse(read_yaml(path), str(source))
         notebooks = {name: open_notebook(name, home) for name in dict.fromkeys(run.experiment for run in file.runs)}
         devices = file.devices or [default_device(notebooks.values())]
-        _check_count(len(devices) * sum(entry.count() for entry in file.runs))
+        count = len(devices) * sum(entry.count() for entry in file.runs)
+        if count > MAX_RUNS:
+            raise InputError(f"the sweep has {count:,} runs, over the limit of {MAX_RUNS:,}")
         self._runs = [
             (notebooks[entry.experiment], given, repeat)
             for entry in file.runs
@@ -77,7 +72,6 @@ class Grid:
     def jobs(self, gpus: list[DeviceInfo]) -> list[Job]:
         """Make a job of each run on each device. A run that is listed twice is done once."""
         devices = [device for named in self._devices for device in _meant(named, gpus)]
-        _check_count(len(devices) * len(self._runs))
         identities = [short_digest(device.profile or (device.uuid, device.driver), KEY_LENGTH) for device in devices]
         jobs = {}
         for notebook, given, repeat in self._runs:
@@ -109,8 +103,3 @@ def _file_stamps(notebook: Notebook, settings: Mapping[str, Any]) -> list[float]
     """Note when each file that a parameter names was changed, so that a new input makes a new run."""
     paths = [os.path.join(notebook.folder or "", os.path.expanduser(str(value))) for value in settings.values()]
     return [os.path.getmtime(path) for path in paths if os.path.isfile(path)]
-
-
-def _check_count(runs: int) -> None:
-    if runs > MAX_RUNS:
-        raise InputError(f"the sweep has {runs:,} runs, over the limit of {MAX_RUNS:,}")

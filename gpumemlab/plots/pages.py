@@ -11,6 +11,7 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.patches import Patch
 
 from ..model.layout import WHOLE_SEGMENT, Array, Layout, Moment, Ranges
+from ..model.sizes import ceil_div
 from .colours import ALLOCATED, RETURNED, STRANDED, YELLOW
 from .marks import add_legend, finish
 
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 # In their order within a page.
 COLOURS = {"allocated": ALLOCATED, "stranded": STRANDED, "cached": YELLOW, "not reserved": RETURNED}
-MOST_PAGES = 1 << 20  # at once; past that, a page of the map stands for several real ones
 MOST_SPARSE = 4  # pages that are drawn, for each that is reserved at the peak
 MOMENTS, STRIP_ROWS = 48, 256
 ROWS_TO_FILL = 4  # the fewest in which a page can be drawn partly full
@@ -40,49 +40,39 @@ class _Coverage:
         index = numpy.searchsorted(self._ends[:-1], addresses)
         return numpy.maximum(self._totals[index] - (self._ends[index] - addresses).clip(0), self._totals[index - 1])
 
-    def every(self, step: int) -> Array:
-        """Find the address of one covered byte in every `step`."""
-        counts = numpy.arange(0, self.total, step)
-        index = numpy.searchsorted(self._totals, counts, "right")
+    def address(self, counts: Array) -> Array:
+        """Find the addresses that have so many covered bytes below them. Past the total, they go on from the end."""
+        index = numpy.searchsorted(self._totals[:-1], counts, "right")
         return self._ends[index] - (self._totals[index] - counts)
 
 
 class PageMap:
     """A layout in pages. Each page that is ever reserved has one number, in address order."""
 
-    def __init__(self, layout: Layout, page_bytes: int, events: int) -> None:
-        self.layout, self.events = layout, events
-        segments = layout.segments[numpy.argsort(layout.segments.starts)]
-        changes = numpy.bincount(segments.born, segments.sizes, events + 1)
-        changes -= numpy.bincount(segments.died, segments.sizes, events + 1)
-        peak_bytes = min(changes.cumsum().max(), segments.total_bytes())
-        while peak_bytes > MOST_PAGES * page_bytes:
-            page_bytes *= 2
-        self.page_bytes = page_bytes
-        self._ever_reserved = _Coverage(segments.rounded_out(page_bytes))
+    def __init__(self, layout: Layout, page_bytes: int, events: int, peak_bytes: int = 0) -> None:
+        self.layout, self.page_bytes, self.events = layout, page_bytes, events
+        self._ever_reserved = _Coverage(layout.segments[layout.segments.starts.argsort()].rounded_out(page_bytes))
         self.count = self._ever_reserved.total // page_bytes
-        # Where addresses are never reused, the reserved pages would be specks among all the others.
-        self.draws_every_page = self.count * page_bytes <= MOST_SPARSE * max(peak_bytes, page_bytes)
+        # Where addresses are never reused, the reserved pages would be specks among the rest, so only they are drawn.
+        self.is_sparse = 0 < MOST_SPARSE * peak_bytes < self._ever_reserved.total
+        self.places = ceil_div(peak_bytes, page_bytes) if self.is_sparse else self.count  # in a picture
 
-    def after(self, event: int) -> tuple[Moment, Array, Array, Array]:
-        """Give the moment, and for each reserved page its number, its address and its bytes of each colour."""
-        moment = self.layout.after(event)
-        addresses = _Coverage(moment.segments.rounded_out(self.page_bytes)).every(self.page_bytes)
-        allocated, kept, reserved = (
-            coverage.below(addresses + self.page_bytes) - coverage.below(addresses)
-            for coverage in map(_Coverage, [moment.blocks, moment.kept, moment.segments])
-        )
-        kept = numpy.minimum(kept, reserved)
-        numbers = self._ever_reserved.below(addresses) // self.page_bytes
-        return moment, numbers, addresses, numpy.column_stack([allocated, kept - allocated, reserved - kept])
+    def numbers(self, addresses: Array) -> Array:
+        return self._ever_reserved.below(addresses) // self.page_bytes
 
-    def to_draw(self, numbers: Array, amounts: Array) -> tuple[Array, Array]:
-        """Add the pages that are not reserved, if they are drawn, so that each page keeps its place."""
-        if not self.draws_every_page:
-            return numbers, amounts
-        every_page = numpy.zeros((self.count, 3), int)
-        every_page[numbers] = amounts
-        return numpy.arange(self.count), every_page
+    def address(self, number: int) -> int:
+        return self._ever_reserved.address(number * self.page_bytes)
+
+    def drawn_at(self, moment: Moment, places: Array) -> Array:
+        """Find the address of the page that a picture shows at each place."""
+        drawn = _Coverage(moment.segments.rounded_out(self.page_bytes)) if self.is_sparse else self._ever_reserved
+        return drawn.address(places * self.page_bytes)
+
+
+def levels(moment: Moment, starts: Array, ends: Array) -> Array:
+    """Count three things between each two addresses: the allocated bytes, those with the stranded, and the reserved."""
+    coverages = map(_Coverage, [moment.blocks, moment.kept, moment.segments])
+    return numpy.column_stack([coverage.below(ends) - coverage.below(starts) for coverage in coverages])
 
 
 def measured_maps(blocks: DataFrame, outcome: DataFrame) -> dict[tuple[str, str], PageMap]:
@@ -99,8 +89,10 @@ def measured_maps(blocks: DataFrame, outcome: DataFrame) -> dict[tuple[str, str]
         if row.caches:
             segments = _pool_segments(touched, taken, page, events)
             layout = Layout(ranges, segments, _unit(ranges, segments, page))
-        else:  # some drivers round a large block to less than a page
-            layout = Layout(ranges, replace(touched, sizes=touched.sizes - (-taken % page)), page)
+        else:
+            not_taken = -taken % page  # some drivers round a large block to less than a page
+            segments = replace(touched, sizes=touched.sizes - not_taken)
+            layout = Layout(ranges, segments, numpy.where(not_taken, WHOLE_SEGMENT, page))
         maps[key] = PageMap(layout, page, events)
     return maps
 
@@ -143,15 +135,14 @@ def draw_maps(maps: Mapping[tuple[str, str], PageMap], ax: Axes, title: str) -> 
 
 def _strip(pages: PageMap) -> Array:
     """Make a column of indices into COLOURS for each of some evenly spaced events."""
-    borders = []  # for each page, where each of its colours ends
-    for event in numpy.linspace(0, pages.events - 1, MOMENTS, dtype=int):
-        _, numbers, _, amounts = pages.after(event)
-        borders.append(pages.to_draw(numbers, amounts)[1].cumsum(axis=1) / pages.page_bytes)
-    count, rows = max(map(len, borders)), numpy.arange(STRIP_ROWS)
-    page_of_row, within_page = numpy.divmod((rows + 0.5) * count / STRIP_ROWS, 1)
-    if count > STRIP_ROWS // ROWS_TO_FILL:
+    rows = numpy.arange(STRIP_ROWS)
+    places, within_page = numpy.divmod((rows + 0.5) * pages.places / STRIP_ROWS, 1)
+    if pages.places > STRIP_ROWS // ROWS_TO_FILL:
         within_page = rows * GOLDEN_RATIO % 1
-    padded = (numpy.pad(each, [(0, count + 1 - len(each)), (0, 0)]) for each in borders)
-    drawn = numpy.array([each[page_of_row.astype(int)] for each in padded])
-    first_reserved = drawn.any(axis=2).argmax(axis=0)  # addresses come in any order, so the pages go up by age
-    return (drawn <= within_page[:, None]).sum(axis=2).T[first_reserved.argsort(kind="stable")]
+    columns = []
+    for moment in map(pages.layout.after, numpy.linspace(0, pages.events - 1, MOMENTS, dtype=int)):
+        starts = pages.drawn_at(moment, places.astype(int))
+        columns.append(levels(moment, starts, starts + pages.page_bytes))
+    first_reserved = numpy.any(columns, axis=2).argmax(axis=0)  # addresses come in any order, so pages go up by age
+    colours = numpy.sum(columns <= within_page[:, None] * pages.page_bytes, axis=2)
+    return colours.T[first_reserved.argsort(kind="stable")]

@@ -17,12 +17,13 @@ from ..device.devices import DeviceInfo
 from ..experiments import NAMES
 from ..model.profile import Profile
 from ..plots.answer import Answer, Row, Table
+from ..plots.text import cell
 from ..results.files import new_name, writable_folder, write_file
 from ..results.profiles import keep_profile
 from ..results.results import Bundle, Record, flatten, read_all
 from .public import NOTEBOOK, notebook_page
 from .site import Site, build_site
-from .studies import finding_name, finding_text
+from .studies import finding_name
 
 COUNTED = ("ok", "partial", "failed", "skipped", "reused")
 
@@ -46,13 +47,12 @@ class Run(Answer):
             title, *sentences = record.lines()
             if record.has_findings and not record.summary:  # a user's notebook may have only figures
                 figures = flatten(record.findings).items()
-                sentences += [f"{finding_name(name)}: {finding_text(name, value)}" for name, value in figures]
+                sentences += [f"{finding_name(name)}: {cell(name, value)}" for name, value in figures]
             sentences += [f"Fix: {line}" for line in record.advice]
             sentences += [f"  {line}" for line in record.code.splitlines() if line]
             lines += [title, *(f"  {line}" for line in sentences), ""]
         if self.profile:
-            partial = "" if _measured_all(self.records) else " (of what this run measured)"
-            lines.append(f"Profile: {self.profile}{partial}")
+            lines.append(f"Profile: {self.profile}")
         return [*lines, f"Report:  {self.site.index}", f"To mail: {self.site.standalone}"]
 
     def to_dict(self) -> dict[str, Any]:
@@ -91,19 +91,15 @@ def _save(job: Job, bundle: Bundle, folder: Path) -> Record:
     return bundle.record
 
 
-def _measured_all(records: list[Record]) -> bool:
-    whole = [record for record in records if record.profile and not record.skipped and not record.notebook]
-    return {record.experiment for record in whole} == set(NAMES)
-
-
 def _write_profile(records: list[Record], folder: Path) -> Path | None:
     """Write the profile that the built-in experiments measured, and store it as this GPU's."""
-    parts = [record.profile for record in records if record.profile and not record.notebook]
+    ours = [record for record in records if not record.notebook]
+    parts = [record.profile for record in ours if record.profile]
     if not parts:
         return None
     profile = Profile.merged(parts)
     write_file(folder / "profile.json", profile.to_json())
-    keep_profile(profile, whole=_measured_all(records))
+    keep_profile(profile, whole=len(parts) == len(NAMES) and not any(record.skipped for record in ours))
     return folder / "profile.json"
 
 
@@ -119,11 +115,9 @@ class Sweep(Answer):
         self.ok, self.partial, self.failed, self.skipped, self.reused = (counts[status] for status in COUNTED)
 
     def verdict(self) -> list[str]:
-        if not self.report:
-            return [f"{len(self.runs) - self.reused:,} to run, {self.reused:,} reused."]
-        partial = f" ({self.partial} more without their main step)" if self.partial else ""
-        counts = f"{self.ok} ok{partial}, {self.failed} failed, {self.skipped} skipped, {self.reused} reused."
-        return [counts, f"Report:  {self.report}", f"To mail: {self.standalone}"]
+        counts = Counter(run["status"] for run in self.runs)
+        line = ", ".join(f"{count:,} {status}" for status, count in counts.items()) + "."
+        return [line, f"Report:  {self.report}", f"To mail: {self.standalone}"] if self.report else [line]
 
     def tables(self) -> list[Table]:
         return [] if self.report else [Table(self.runs, most=len(self.runs))]

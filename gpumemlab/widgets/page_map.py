@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import ipywidgets as widgets
@@ -16,7 +17,7 @@ from ..model.sizes import ceil_div, exact_size, format_size
 from ..plots import markup
 from ..plots.answer import Answer, Row, Table
 from ..plots.markup import Html
-from ..plots.pages import COLOURS, PageMap, draw_maps, measured_maps
+from ..plots.pages import COLOURS, PageMap, draw_maps, levels, measured_maps
 from ..plots.style import Picture
 from ..plots.text import counted
 from .controls import Scale, SliderBox, is_live, labelled, show
@@ -61,8 +62,12 @@ class PageView(Answer):
 
     def __init__(self, source: PageSource, event: int) -> None:
         self.source, self.event, self.pages = source, event, source.pages
-        self.moment, self.numbers, self.addresses, self.amounts = self.pages.after(event)
-        self.parts = dict(zip(COLOURS, self.amounts.sum(axis=0).tolist(), strict=False))
+        self.moment = moment = self.pages.layout.after(event)
+        self.parts = {
+            "allocated": moment.requested_bytes,
+            "stranded": moment.stranded_bytes,
+            "cached": moment.cached_bytes,
+        }
         self.lines = source.lines_after(event)
 
     def verdict(self) -> list[str]:
@@ -77,65 +82,50 @@ class PageView(Answer):
         return [*sentences, *source.notes]
 
     def tables(self) -> list[Table]:
-        rows = []
-        for first, last, stranded_bytes in self.worst_stretches():
-            number, *others = self._keepers(first, last)
-            block = self._block_row(number)
-            keeper = f"{block.get('where') or block['block']} ({format_size(block['size_bytes'])})"
-            pages = " to ".join(map("{:,}".format, numpy.unique(self.numbers[[first, last]])))
-            rows.append(
-                {"page": pages, "stranded_bytes": stranded_bytes, "kept by block": keeper, "other blocks": len(others)}
-            )
         return [
             Table(self.lines, "Stranded memory, by line", most=MOST_LISTED),
-            Table(rows, "The pages and gaps with most stranded memory"),
+            Table(self.worst_blocks(), "The blocks that strand the most, in the gaps beside them"),
         ]
 
-    def worst_stretches(self) -> list[list[int]]:
-        """Rank the pages by their stranded bytes, with the pages of one gap as one: first index, last index, bytes."""
-        allocated, stranded, _ = self.amounts.T
-        in_a_gap = (allocated == 0) & (stranded > 0)
-        firsts = numpy.flatnonzero(~in_a_gap | numpy.diff(in_a_gap, prepend=False))
-        borders = numpy.append(firsts, len(stranded))
-        sums = numpy.diff(numpy.append(0, stranded.cumsum())[borders])
-        worst = numpy.argsort(-sums, kind="stable")[: min(MOST_LISTED, numpy.count_nonzero(sums))]
-        return numpy.column_stack([firsts, borders[1:] - 1, sums])[worst].tolist()
+    def worst_blocks(self) -> list[Row]:
+        stranded = self.moment.stranded_by_block()
+        worst = numpy.argsort(-stranded, kind="stable")[:MOST_LISTED]
+        return [self._block_row(index) | {"stranded_bytes": int(stranded[index])} for index in worst if stranded[index]]
 
-    def _keepers(self, first: int, last: int) -> list[int]:
-        """Find the blocks that keep some pages reserved."""
-        kept, start, end = self.moment.kept, self.addresses[first], self.addresses[last] + self.pages.page_bytes
-        return self.moment.numbers[(kept.starts < end) & (kept.ends > start)].tolist()
-
-    def _block_row(self, number: int) -> Row:
-        source, block = self.source, self.pages.layout.blocks[number]
+    def _block_row(self, index: int) -> Row:
+        source, number, block = self.source, self.moment.numbers[index], self.moment.blocks[index]
         row = {
+            "page": int(self.pages.numbers(block.starts)),
             "block": str(source.ids[number] if source.ids else number),
             "size_bytes": int(block.sizes),
             "from event": int(block.born) + 1,
             "freed at": int(block.died) + 1 if block.died < self.pages.events else None,
         }
-        return row | {"where": source.where[number]} if source.where else row
+        return row | {"line": source.where[number]} if source.where else row
 
     def page(self, number: int) -> Table:
         """List the blocks that keep one page reserved."""
-        if number not in self.numbers:
-            return Table([], note=f"Page {number:,} is not reserved after this event.")
-        index = self.numbers.searchsorted(number)
-        rows = list(map(self._block_row, self._keepers(index, index)))
-        if not rows:
-            return Table([], note=f"Page {number:,} is in the pool's cache: no block keeps it reserved.")
-        allocated, stranded, _ = map(exact_size, self.amounts[index].tolist())
-        title = f"Page {number:,} has {allocated} allocated and {stranded} stranded. It is kept reserved by"
-        return Table(rows, f"{title} {counted(len(rows), 'block')}", exact=True, most=MOST_BLOCKS)
+        start, kept = self.pages.address(number), self.moment.kept
+        end = start + self.pages.page_bytes
+        ((allocated, with_stranded, reserved),) = levels(self.moment, start, end).tolist()
+        if not with_stranded:
+            return Table([], note=f"Page {number:,} is {'cached' if reserved else 'not reserved'} after this event.")
+        rows = list(map(self._block_row, numpy.flatnonzero((kept.starts < end) & (kept.ends > start))))
+        title = (
+            f"Page {number:,} has {exact_size(allocated)} allocated and {exact_size(with_stranded - allocated)} "
+            f"stranded. It is kept reserved by {counted(len(rows), 'block')}"
+        )
+        return Table(rows, title, exact=True, most=MOST_BLOCKS)
 
     def tiles(self, marked_page: int) -> Html:
-        numbers, amounts = self.pages.to_draw(self.numbers, self.amounts)
-        step = ceil_div(len(numbers), MOST_TILES) or 1
-        tiles = [
-            {"pages": numbers[start : start + step], "amounts": amounts[start : start + step].mean(axis=0).tolist()}
-            for start in range(0, len(numbers), step)
-        ]
-        return markup.render("widgets/tiles", view=self, tiles=tiles, marked_page=marked_page, colours=COLOURS)
+        pages = self.pages
+        step = ceil_div(pages.places, MOST_TILES)
+        borders = pages.drawn_at(self.moment, numpy.arange(0, pages.places + step, step))
+        shares = levels(self.moment, borders[:-1], borders[1:]) / (step * pages.page_bytes)
+        tiles = list(zip(pairwise(pages.numbers(borders)), shares.tolist(), strict=True))
+        return markup.render(
+            "widgets/tiles", view=self, tiles=tiles, step=step, marked_page=marked_page, colours=COLOURS
+        )
 
 
 class StillMap(Picture):
@@ -169,11 +159,12 @@ class PageSlider(widgets.VBox):
 
     def _open(self, change: object = None) -> None:
         self._source = source = self.choice.options[self.choice.index][1]
-        view = PageView(source, source.first_event)
-        worst_page = next((view.numbers[first] for first, _, _ in view.worst_stretches()), 0)
+        worst_pages = [row["page"] for row in PageView(source, source.first_event).worst_blocks()]
         events = Scale("event", range(1, source.pages.events + 1), bounded=True)
         self.event = SliderBox(events, source.first_event + 1, self._draw)
-        self.page = SliderBox(Scale("page", range(source.pages.count), bounded=True), int(worst_page), self._draw)
+        self.page = SliderBox(
+            Scale("page", range(source.pages.count), bounded=True), next(iter(worst_pages), 0), self._draw
+        )
         self.slider = self.event.slider
         # The page's control stays in view of the tiles, and above what changes its height.
         self.children = [self.choice, self.event, self.page, self.face, self.blocks, self.tables]

@@ -14,10 +14,9 @@ from ..device.profiles import profile
 from ..experiments.plan.plan_file import Demand, Source
 from ..experiments.plan.planning import plan
 from ..model.errors import InputError
-from ..model.packing import Packed, pack
+from ..model.packing import pack
 from ..model.profile import Profile
 from ..model.schema import as_list
-from ..model.search import largest
 from ..model.sizes import MiB, exact_size, format_size
 from ..plots import markup
 from ..plots.markup import Html
@@ -96,16 +95,10 @@ def what_if_plan(
 
 
 def request_view(gpu: Profile, size: int, count: int) -> Html:
-    def packed(allocator: str, blocks: int) -> Packed:
-        return pack(gpu.allocators, allocator, gpu.regions(), [(size, blocks)])
-
-    def how_many_fit(allocator: str) -> str:
-        return counted(largest(lambda blocks: packed(allocator, blocks).fits, limit=count), "such block")
-
     requested = size * count
     request = f"A request for {counted(count, 'block')} of {exact_size(size)} is {_with_bytes(requested)}."
     pieces = [markup.paragraphs([f"{request} Its predicted cost on {gpu.name}:"])]
-    costs = {name: packed(name, count) for name in gpu.allocators}
+    costs = {name: pack(gpu.allocators, name, gpu.regions(), [(size, count)]) for name in gpu.allocators}
     scale_bytes = max(each.costs[0] for each in costs.values())
     for name, each in costs.items():
         (cost,) = each.costs
@@ -114,7 +107,7 @@ def request_view(gpu: Profile, size: int, count: int) -> Html:
             title += " of the host's memory"
         elif not each.fits:
             title += " does not fit"
-            reasons = [f"{_why_not(gpu.regions(), requested, cost)} The GPU can take {how_many_fit(name)}."]
+            reasons = [_why_not(gpu.regions(), requested, cost)]
         bar = markup.bar({"requested": requested, "wasted": cost - requested}, title, scale_bytes)
         pieces += [bar, markup.paragraphs(reasons)]
     return markup.joined(*pieces)

@@ -50,7 +50,7 @@ def source_of(job: Analysis) -> PageSource:
         notes.append("A gap or a cached page serves only its own stream, or its own private pool (a CUDA graph's).")
     page_bytes = min(rules.page_bytes for rules in job.played.rules.values())
     return PageSource(
-        PageMap(job.layout, page_bytes, len(job.trace)),
+        PageMap(job.layout, page_bytes, len(job.trace), job.peak_bytes),
         ", ".join(job.allocators),
         job.name,
         f"{job.origin}: {job.gpu}",
