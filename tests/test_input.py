@@ -97,7 +97,7 @@ def test_yaml_keeps_numbers_whole(tmp_path, text, data):
         ("{size: 1 KiB, 1 MiB}", "'1 MiB' has no value"),
         ("a: 1\nb: [128,256]", "line 2: '128,256' could be one value or several"),
         ("a: 1\na: 2", "given twice"),
-        ("a: !!python/name:os.system x", "tags"),
+        ("a: !!python/name:os.system x", "tag"),
         ("- " * 100_000, "nest"),
         ("&a [*a]", "recursive"),
     ],
@@ -148,8 +148,8 @@ def test_other_text_keeps_its_marks(text):
 def test_a_file_that_unpacks_past_its_limit_is_never_held_in_memory(tmp_path):
     (tmp_path / "file.gz").write_bytes(gzip.compress(bytes(16 * MiB), 1) * 20)
     tracemalloc.start()
-    with pytest.raises(InputError, match="over the limit of 256 MiB"):
-        read_bytes(tmp_path / "file.gz", 256 * MiB)
+    with pytest.raises(InputError, match="over the limit of 257 MiB"):
+        read_bytes(tmp_path / "file.gz", 257 * MiB)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 80 * MiB

@@ -10,7 +10,7 @@ class Explained(Exception):
     """An error whose message says it all, so that a notebook shows it without a traceback."""
 
     def _render_traceback_(self) -> list[str]:
-        return [f"{type(self).__name__}: {self}"]
+        return [f"{type(self).__name__}: {self}", *getattr(self, "__notes__", [])]
 
 
 class InputError(Explained, ValueError):

@@ -26,7 +26,6 @@ class DeviceMemory:
         self.used = 0
         self.smallest_failed = UNLIMITED  # the smallest GPU on which one of the failed requests would have succeeded
         self._segments: dict[int, tuple[int, int]] = {}  # the size and region of each, by address
-        self._mapped = [0] * len(regions)
         self._placed = {size: deque(addresses) for size, addresses in (placed or {}).items()}
         self._highest = 1 << 60
         self._lowest = min(map(min, self._placed.values()), default=self._highest) // RESERVATION * RESERVATION
@@ -57,13 +56,12 @@ class DeviceMemory:
         self.used -= size
 
     def map(self, size: int) -> None:
-        """Charge loose pages, which can come from several regions. A negative size gives pages back."""
+        """Charge loose pages, which can come from several regions. A negative size gives pages back to the first."""
         if size > sum(self.free):
             raise self._failure(size)
         for region, free in enumerate(self.free):
-            here = max(min(size, free), -self._mapped[region])
+            here = min(size, free)
             self.give(-here, region)
-            self._mapped[region] += here
             size -= here
 
     def stretch(self, size: int) -> None:
@@ -139,7 +137,7 @@ class Segments:
 
     def around(self, address: int) -> int | None:
         """The start of the segment in which an address lies."""
-        if address in self.sizes:
+        if address in self.sizes:  # the usual case, and there may be thousands
             return address
         return next((start for start, size in self.sizes.items() if start <= address < start + size), None)
 
@@ -187,27 +185,24 @@ class Span:
             leftover(part.split(size))
         return part
 
-    def absorb(self, neighbour: Span) -> None:
-        self.size += neighbour.size
-        if neighbour is self.after:
-            self.after = after = neighbour.after
-            if after is not None:
-                after.before = self
-        else:
-            self.start = neighbour.start
-            self.before = before = neighbour.before
-            if before is not None:
-                before.after = self
+    def join(self, after: Span) -> Span:
+        """Grow over the next span."""
+        self.size += after.size
+        self.after = after.after
+        if self.after is not None:
+            self.after.before = self
+        return self
 
-    def absorb_gaps(self) -> None:
-        """Grow over the gap on either side, which leaves its free list."""
+    def joined_with_gaps(self) -> Span:
+        """One span for this and the gap on either side, which leaves its free list."""
         before, after = self.before, self.after
-        if before is not None and before.free:
-            before.free_list.remove(before)
-            self.absorb(before)
         if after is not None and after.free:
             after.free_list.remove(after)
-            self.absorb(after)
+            self.join(after)
+        if before is not None and before.free:
+            before.free_list.remove(before)
+            return before.join(self)
+        return self
 
 
 class FreeList:

@@ -39,9 +39,9 @@ class Pool(ABC):
     def take(self, size: int, lists: FreeLists) -> Span:
         """A block for a request of at least one byte, or OutOfMemory."""
 
-    def give(self, block: Span) -> None:
-        block.absorb_gaps()
-        block.free_list.add(block)
+    @abstractmethod
+    def give(self, block: Span) -> object:
+        """Take a block back."""
 
     def trim(self) -> None:
         """Give back what the cache can."""
@@ -109,7 +109,7 @@ class SegmentPool(Pool):
         return block
 
     def give(self, block: Span) -> None:
-        block.absorb_gaps()
+        block = block.joined_with_gaps()
         if self._caches or not block.is_whole_segment:
             block.free_list.add(block)
         else:
@@ -190,6 +190,11 @@ class ExpandablePool(Pool):
             free_list.add(block.split(size))
         return block
 
+    def give(self, block: Span) -> Span:
+        gap = block.joined_with_gaps()
+        gap.free_list.add(gap)
+        return gap
+
     def restore(self, start: int, size: int, free_list: FreeList) -> Span:
         holes = self._holes.setdefault(free_list, {Span(start, UNLIMITED, free_list)})
         self.memory.map(size)
@@ -230,7 +235,6 @@ class ExpandablePool(Pool):
                 break
         missing = {span: min(span.size, round_up(end - span.start, page)) for span in run if span in holes}
         self.memory.map(sum(missing.values()))
-        gap = run[0]
         for hole, length in missing.items():
             gap = self._map(hole, hole.start, length)
         free_list.remove(gap)
@@ -241,9 +245,7 @@ class ExpandablePool(Pool):
         holes = self._holes[hole.free_list]
         holes.remove(hole)
         self.segments.map(start, size)
-        gap = hole.cut_out(start, size, leftover=holes.add)
-        self.give(gap)
-        return gap
+        return self.give(hole.cut_out(start, size, leftover=holes.add))
 
     def _trim(self, free_list: FreeList, page: int) -> None:
         """Turn each gap's whole pages into a hole."""
@@ -258,9 +260,11 @@ class ExpandablePool(Pool):
             hole = gap.cut_out(start, size, leftover=free_list.add)
             self.memory.map(-size)
             self.segments.unmap(start, size)
-            for neighbour in holes.intersection([hole.before, hole.after]):
-                holes.remove(neighbour)
-                hole.absorb(neighbour)
+            if hole.after and hole.after in holes:
+                holes.remove(hole.after)
+                hole.join(hole.after)
+            if hole.before and hole.before in holes:
+                hole = hole.before.join(hole)
             holes.add(hole)
 
 
@@ -295,7 +299,7 @@ class RangePool(Pool):
 
     def give(self, block: Span) -> None:
         start, end = block.start, block.end
-        block.absorb_gaps()
+        block = block.joined_with_gaps()
         unmapped = self._whole_pages(block.start, block.end)
         if unmapped:
             self._map(self._whole_pages(block.start, start) + self._whole_pages(end, block.end) - unmapped)

@@ -16,7 +16,6 @@ VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 ASYNC_BACKEND = "cudaMallocAsync"
 OCTAVES = 16  # of roundup_power2_divisions: one for each power of two from 1 MiB
 LARGE_SEGMENT_MB = 20
-MAX_TEXT = 2000
 GRANULARITY, PAGE = 512, 2 * MiB
 
 TORCH = Rules(
@@ -68,8 +67,6 @@ class Settings:
     @classmethod
     def parse(cls, text: str) -> Settings:
         """Takes the variable's value, or the whole line that sets it."""
-        if len(text) > MAX_TEXT:
-            raise InputError(f"the settings are over the limit of {MAX_TEXT:,} characters")
         values: dict[str, Any] = {}
         others = []
         bare = _ASSIGNMENT.sub("", re.sub(r"[\s'\"]", "", text))

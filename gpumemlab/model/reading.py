@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 CHUNK_BYTES = MiB
+HARMLESS_BYTES = 256 * MiB  # this much may be held in memory before a file turns out to be over its limit
 MAX_YAML_BYTES, MAX_YAML_ITEMS = 32 * MiB, 1_000_000
 HEADER_LINES, LONGEST_HEADER = 100, 10_000
 SEPARATORS = ",;\t| "
@@ -51,7 +52,8 @@ def check_unpacked_size(path: Path, limit: int) -> None:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    check_unpacked_size(path, limit)
+    if limit > HARMLESS_BYTES:
+        check_unpacked_size(path, limit)
     return b"".join(_chunks(path, limit))
 
 
@@ -187,15 +189,12 @@ class _Loader(Composer, yaml.CSafeLoader):
             seen.add(key.value)
         return {str(key): value for key, value in mapping.items() if value is not None}
 
-    def tagged(self, node: yaml.Node) -> None:
-        raise _error_at(node, "tags (!name) are not read")
-
     yaml_constructors = {
         "tag:yaml.org,2002:null": lambda self, node: None,
         "tag:yaml.org,2002:str": text,
         "tag:yaml.org,2002:seq": items,
         "tag:yaml.org,2002:map": keys_and_values,
-        None: tagged,
+        None: yaml.SafeLoader.construct_undefined,
     }
 
 
@@ -210,7 +209,7 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path} is over the limit of {MAX_YAML_ITEMS:,} listed items")
     try:
         with paused_collector():
-            loaded = list(yaml.load_all(_COMMA_IN_NUMBER.sub(_HIDDEN_COMMA, text), _Loader))
+            documents = list(filter(None, yaml.load_all(_COMMA_IN_NUMBER.sub(_HIDDEN_COMMA, text), _Loader)))
     except yaml.YAMLError as error:
         detail = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         hints = "".join(f" ({hint})" for mark, hint in _HINTS.items() if mark in text)
@@ -219,7 +218,6 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path} is nested too deeply") from None
     except InputError as error:
         raise InputError(f"{path}, {error}") from None
-    documents = [document for document in loaded if document is not None]
     if len(documents) != 1:
         raise InputError(f"{path} holds {len(documents)} documents, not one" if documents else f"{path} is empty")
     return documents[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Annotated, Any, Self, get_args
 
@@ -27,7 +27,6 @@ class Kind(Enum):
     """Marks a number's type, so that a form can show it as people type it."""
 
     SIZE = "size"
-    COUNT = "count"
 
 
 def kind_of(field: FieldInfo) -> Kind | None:
@@ -48,7 +47,7 @@ def plain_name(name: object) -> str:
 
 def dashed(name: object) -> str:
     """`CuPy_Pool` is `cupy-pool`."""
-    return str(name).strip().lower().replace("_", "-")
+    return plain_name(name).replace("_", "-")
 
 
 def known_name(kind: str, name: object, known: Collection[str]) -> str:
@@ -65,7 +64,7 @@ def _positive(size: int) -> int:
 
 
 Size = Annotated[int, BeforeValidator(parse_size), Kind.SIZE]
-Count = Annotated[int, BeforeValidator(parse_count), Kind.COUNT]
+Count = Annotated[int, BeforeValidator(parse_count)]
 PositiveSize = Annotated[Size, AfterValidator(_positive)]
 Listed = BeforeValidator(as_list)
 
@@ -131,22 +130,13 @@ def _problem(error: Mapping[str, Any]) -> str:
     return f"expected {expected.format_map(details)}, not {given}"
 
 
-def _place(data: Any, location: tuple[int | str, ...]) -> list[str]:
+def _place(data: Any, location: tuple[int | str, ...]) -> Iterator[str]:
     """The path to a bad value, with list items called by their names."""
-    parts: list[str] = []
     for step in location:
         if isinstance(step, str):
-            parts.append(step)
-            data = _get(data, step)
-        elif isinstance(data, list):
+            yield step
+            data = data.get(step) if isinstance(data, Mapping) else None
+        elif isinstance(data, list) and isinstance(data[step], Mapping):
             data = data[step]
-            if isinstance(data, Mapping):
-                name = _get(data, "name") or _get(data, "experiment")
-                parts.append(repr(name) if isinstance(name, str) else f"item {step + 1}")
-    return parts
-
-
-def _get(data: Any, key: str) -> Any:
-    if not isinstance(data, Mapping):
-        return None
-    return {plain_name(name): value for name, value in data.items()}.get(key)
+            name = data.get("name") or data.get("experiment")
+            yield repr(name) if name else f"item {step + 1}"

@@ -6,21 +6,19 @@ import math
 import re
 from decimal import Decimal
 from functools import lru_cache
-from numbers import Number
 
 from .errors import InputError
 
 KiB, MiB, GiB, TiB, PiB = 1 << 10, 1 << 20, 1 << 30, 1 << 40, 1 << 50
 MAX_BYTES = PiB
-MAX_TEXT = 80
 
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _letter in enumerate("kmgtp", 1):
     _UNITS |= {f"{_letter}b": 1000**_power, f"{_letter}ib": 1024**_power}
 
-_NUMBER_AND_UNIT = re.compile(r"(.*[\d.])\s*([a-z]*)")
+_NUMBER_AND_UNIT = re.compile(r" ?(.*?) ?([a-z]*) ?$")
 _PLUS = re.compile(r"(?<!\de)\+")  # not the one in 1e+6
-_PLAIN = re.compile(r"(\d+\.?\d*|\.\d+)(e[+-]?\d\d?)?", re.ASCII)
+_PLAIN = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[+-]?\d\d?)?", re.ASCII)
 _GROUPED = re.compile(r"(?P<whole>-?[1-9]\d{0,2}(?P<mark>[,._'’\s])\d{3}((?P=mark)\d{3})*)((?!(?P=mark))[.,]0*)?")
 POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # 1.500
 
@@ -45,18 +43,15 @@ def parse_size(value: object) -> int:
     """
     if type(value) is int and 0 <= value <= MAX_BYTES:
         return value
-    return _size_from_text(_as_text(value, "size"))
+    return _size_from_text(str(value))
 
 
 def parse_count(value: object) -> int:
     """A whole number from an integer, or from text such as `262,144` or `1e3`."""
-    if type(value) is int:
-        return value
-    text = _as_text(value, "number")
-    count = _number(text.removeprefix("-"), whole=True)
-    if count is None or count != count.to_integral_value():
-        raise InputError(f"{text!r} is not a whole number: write it like 4096 or 262,144")
-    return -int(count) if text.startswith("-") else int(count)
+    count = _whole_number(_tidy(value))
+    if count is None:
+        raise InputError(f"{str(value)!r:.80} is not a whole number: write it like 4096 or 262,144")
+    return count
 
 
 def without_thousands(text: str) -> str:
@@ -68,49 +63,40 @@ def without_thousands(text: str) -> str:
     return grouped["whole"].replace(grouped["mark"], "") if grouped else text
 
 
-def _as_text(value: object, kind: str) -> str:
-    if not isinstance(value, str | Number):
-        raise InputError(f"expected one {kind}, not {type(value).__name__}")
-    text = " ".join(str(value).split())  # which also makes no-break spaces plain
-    if len(text) > MAX_TEXT:
-        raise InputError(f"cannot read the {kind} {text[:20]!r}…: it is over {MAX_TEXT} characters long")
-    return text
+def _tidy(value: object) -> str:
+    return " ".join(str(value).lower().split())  # which also makes no-break spaces plain
 
 
-def _number(text: str, whole: bool) -> Decimal | None:
-    """The number in a text, or None. Only a `whole` one may have separators, as 1,500 MiB could be 1.5 MiB."""
-    if whole and POINT_OR_THOUSANDS.fullmatch(text):
+def _whole_number(text: str) -> int | None:
+    if POINT_OR_THOUSANDS.fullmatch(text):
         raise InputError(f"{text} could be {float(text):g} or {text.replace('.', '')}: write it without the dot")
-    if whole:
-        text = without_thousands(text)
-    return Decimal(text) if _PLAIN.fullmatch(text.lower()) else None
+    text = without_thousands(text)
+    if _PLAIN.fullmatch(text) and Decimal(text) == int(Decimal(text)):
+        return int(Decimal(text))
+    return None
 
 
-@lru_cache(4096)
+@lru_cache(4096)  # a long plan repeats a few sizes
 def _size_from_text(text: str) -> int:
-    if text.startswith("-"):
-        raise InputError(f"size {text!r} is negative")
-    size = sum(_term(term.strip(), text) for term in _PLUS.split(text.lower()))
+    size = 0
+    for term in _PLUS.split(_tidy(text)):
+        number, unit = _NUMBER_AND_UNIT.findall(term)[0]
+        if number.startswith("-"):
+            raise InputError(f"size {text!r:.80} is negative")
+        count = None
+        if _UNITS.get(unit) == 1:
+            count = _whole_number(number)
+        elif unit in _UNITS and _PLAIN.fullmatch(number):  # with no separators, as 1,500 MiB could be 1.5 MiB
+            count = math.ceil(Decimal(number) * _UNITS[unit])
+        if count is None:
+            raise InputError(
+                f"cannot read the size {text!r:.80}: write whole bytes, like 4096, "
+                "or a unit after a number that has no comma, like 1.5 GiB or 6.2 GB"
+            )
+        size += count
     if size > MAX_BYTES:
-        raise InputError(f"size {text!r} is over the limit of {format_size(MAX_BYTES)}")
+        raise InputError(f"size {text!r:.80} is over the limit of {format_size(MAX_BYTES)}")
     return size
-
-
-def _term(term: str, text: str) -> int:
-    """One number with its unit, of the size `text`."""
-    unreadable = InputError(f"cannot read the size {text!r}: write it like 4096, 1.5 GiB or 6.2 GB")
-    parts = _NUMBER_AND_UNIT.fullmatch(term)
-    if not parts or parts[2] not in _UNITS:
-        raise unreadable
-    unit = _UNITS[parts[2]]
-    number = _number(parts[1], whole=unit == 1)
-    if number is None and re.search(r"\d,\d", term):
-        raise InputError(f"the comma in the size {text!r} is ambiguous: write it like 1.5 GiB or 1500 MiB")
-    if number is None:
-        raise unreadable
-    if unit == 1 and number != number.to_integral_value():
-        raise InputError(f"size {text!r} is not a whole number of bytes: add a unit such as MiB")
-    return math.ceil(number * unit)
 
 
 def split_list(text: str) -> list[str]:

@@ -48,13 +48,9 @@ class Snapshot(History):
         return len(self.trace) > self.earlier or bool(self.trace.failures)
 
     @property
-    def earlier_bytes(self) -> int:
-        return sum(self.trace.sizes[: self.earlier])
-
-    @property
     def starts_mid_run(self) -> bool:
         """A few bytes from before the history only show that CUDA was started first."""
-        return self.earlier_bytes >= MiB
+        return sum(self.trace.sizes[: self.earlier]) >= MiB
 
     @property
     def notes(self) -> list[str]:
