@@ -90,7 +90,7 @@ def test_a_job_that_died_is_told_what_gets_it_past_or_that_it_is_too_short():
         row["change"]: row["gets past the failure"]
         for row in gpumemlab.explain(JOBS / "prefetch-128-died.pickle.gz").tables()[-1].rows
     }
-    assert len(past) == 4 and all(past.values())
+    assert past["expandable_segments:True"] and past["activation checkpointing"]
     first_step = repr(gpumemlab.explain(JOBS / "gpt-32-died.pickle.gz"))
     assert "too short" in first_step and "gets past" not in first_step
 

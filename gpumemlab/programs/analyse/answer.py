@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ...plots.style import Picture
 
 MOST_SIZES = 10
+CLOSE = 0.005  # a replay this near to the recorded peak needs no caveat
 PICTURES = ".png", ".svg", ".pdf", ".jpg"
 JSON_KEYS = """
     cause fits least_bytes context_bytes overhead_bytes room_bytes first_refused refused peak_bytes requested_peak_bytes
@@ -123,17 +124,18 @@ class Analysis(Diagnosis, Answer):
             for job in self.every_gpu
         ]
         median = sorted(others, key=lambda source: source.usage.peak_bytes)[len(others) // 2]
-        beyond = [
-            replace(table, title=f"{table.title}, from the median of the others to {self.name}")
-            for table in Difference(median, self.source).tables()
-        ]
+        beyond = Difference(median, self.source, "Beyond the median of the others", growth_only=True).tables()
         return [Table(rows, "Each GPU", most=len(rows)), *beyond, *wording.tables(self)]
 
     def advice(self) -> list[str]:
         return wording.advice(self)
 
     def caveats(self) -> list[str]:
-        return self.notes if self.doubt else [*self.notes, self.overhead.note, self.basis]
+        overhead = [self.overhead.note] if self.gpu_memory else []
+        matches = (
+            self.recorded_peak_bytes and abs((self.replayed_peak_bytes or 0) / self.recorded_peak_bytes - 1) < CLOSE
+        )
+        return self.notes + overhead + ([] if matches or self.doubt else [self.basis])
 
     def to_dict(self) -> dict[str, Any]:
         figures = {key: getattr(self, key) for key in JSON_KEYS}

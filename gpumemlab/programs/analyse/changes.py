@@ -50,7 +50,9 @@ def changed_traces(source: Source, chosen: Series) -> dict[str, Trace]:
 def _with_failures(blocks: DataFrame, source: Source) -> DataFrame:
     """A failed allocation becomes a short-lived block like the one before it."""
     blocks = blocks.assign(born=blocks.born.astype(float), died=blocks.dropped.astype(float))
-    if source.trace.died:  # so that a first step stands for the later ones, which it did not reach
+    # After a shortage, the first step with the optimizer's state stands for the rest of the step that the job died in.
+    room = source.snapshot and source.snapshot.room_bytes
+    if room and source.usage.peak_bytes + source.trace.failures[-1].size > room:
         blocks.loc[blocks.kind == STATE, "born"] = -1
     failed = [
         blocks[blocks.born < failure.event].tail(1).assign(bytes=failure.size, born=before, died=before + 0.1)

@@ -19,6 +19,8 @@ NOTABLE_SHARE = 0.001  # of the larger peak
 class Difference(Answer):
     a: Source
     b: Source
+    title: str = "Change"
+    growth_only: bool = False
     passed = True  # two recordings are expected to differ
 
     @property
@@ -47,9 +49,9 @@ class Difference(Answer):
                 [
                     {by: name, "from_bytes": row["a"], "to_bytes": row["b"], "change": _signed(row["change"])}
                     for name, row in rows.items()
-                    if abs(row["change"]) > smallest
+                    if (row["change"] if self.growth_only else abs(row["change"])) > smallest
                 ],
-                f"Change by {by}",
+                f"{self.title}, by {by}",
                 most=MOST_ROWS,
             )
             for by, rows in named.items()

@@ -22,12 +22,13 @@ CANDIDATES = (
     "roundup_power2_divisions:4",
     f"backend:{ASYNC_BACKEND}",
 )
+MARGINS = {f"backend:{ASYNC_BACKEND}": 1.1}  # its replay is this far off, so it must win by as much
 WORTHWHILE = 0.02  # a smaller saving is within the error of the prediction
 NEAR_EVENTS = 10_000  # on each side of the peak: a long history is not replayed whole for each row
 
 
 class Ranking:
-    """`settings` and `changes` are each in order, the best first."""
+    """`rows` has the `changes` and the best of the `settings`. Each list has the best first."""
 
     def __init__(self, job: Prediction) -> None:
         chosen, current = _near_peak(job), job.pytorch_settings or Settings()
@@ -56,7 +57,9 @@ class Ranking:
         self.allocated_bytes = max(
             [1, job.requested_peak_bytes, *(before(job.requested, each) + each.size for each in trace.failures)]
         )
-        self.settings, self.changes = best_first(settings), best_first(changes)
+        self.settings, self.changes = _best_first(settings), _best_first(changes)
+        self.best_setting = min(settings, key=lambda row: row["least_bytes"] * MARGINS.get(row["name"], 1))
+        self.rows = _best_first([*changes, self.best_setting])
         snapshot = job.source.snapshot
         self.room_bytes = snapshot.room_bytes if snapshot and not job.has_budget else job.room_bytes
 
@@ -70,13 +73,13 @@ class Ranking:
     @property
     def paste(self) -> str:
         """The shell's line for the best setting, if that helps."""
-        best = self.settings[0]
+        best = self.best_setting
         if not self.helps(best):
             return ""
         return f"export {VARIABLE}={shlex.quote(best['text'])}" if best["text"] else f"unset {VARIABLE}"
 
 
-def best_first(rows: list[Row]) -> list[Row]:
+def _best_first(rows: list[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: row["least_bytes"])
 
 

@@ -11,12 +11,13 @@ from .changes import ACCUMULATION, CHECKPOINTING, FUSED
 from .diagnosis import Diagnosis
 from .kinds import ACTIVATIONS, TEMPORARIES
 from .leaks import LEAK_STEPS
-from .ranking import Ranking, best_first
+from .ranking import Ranking
 
 MOST_NAMED, MOST_ROWS = 3, 8
-NOTABLE_SHARE, SMALL_SHARE, SMALL_BYTES = 0.02, 0.005, 2 * MiB
+NOTABLE_SHARE, SMALL_SHARE, SMALL_BYTES = 0.02, 0.002, 2 * MiB
 WASTE_SHARE = 0.08  # a pool usually needs less than this beyond what is allocated
 LOSS_SHARE = 0.25  # of the peak
+OF_THE_POOL = "shortage", "fragmentation"  # the causes that a ranked change can fix
 
 # What to call each change, and the code to write.
 CHANGES = {
@@ -26,8 +27,8 @@ CHANGES = {
 }
 LEAK_FIX = "Free those blocks, or drop the references that keep them (in PyTorch, keep .item() or .detach().cpu())."
 LOSS_FIX = (
-    "Compute the logits and their loss in chunks, or use a fused linear cross-entropy (Liger Kernel, Cut "
-    "Cross-Entropy), which never stores all the logits."
+    "For the loss, compute the logits in chunks, or use a fused linear cross-entropy (Liger Kernel, Cut "
+    "Cross-Entropy), which never stores them all."
 )
 RECORD_FIX = (
     "Record a few whole steps: call torch.cuda.memory._record_memory_history() before the job starts, "
@@ -76,6 +77,8 @@ def verdict(job: Diagnosis, name: str) -> list[str]:
     if job.failure:
         request = job.failure[0]
         sentences.append(f"{request.where or f'Event {request.event + 1:,}'}: {job.finding.evidence}")
+    if (share := _loss_share(job)) >= LOSS_SHARE:
+        sentences.append(f"The loss over the vocabulary (or classes) takes {share:.0%} of the peak.")
     return sentences + [
         f"{leak.where} leaks {size(leak.bytes_per_step)} a step: {size(leak.held_bytes)} after {leak.steps} steps."
         for leak in job.leaks[:MOST_NAMED]
@@ -83,12 +86,20 @@ def verdict(job: Diagnosis, name: str) -> list[str]:
 
 
 def _minimum(job: Diagnosis) -> str:
-    setting = f" ({job.pytorch_settings.text})" if job.pytorch_settings and job.pytorch_settings.text else ""
-    purpose = " to get past the failure, and perhaps more after it" if job.trace.died else ""
-    return (
-        f"Minimum{purpose}: {size(job.least_bytes)} with {' and '.join(job.allocators)}{setting}, "
-        f"so a GPU of {size(job.least_bytes + job.overhead.total_bytes)}."
-    )
+    setting = f", {job.pytorch_settings.text}" if job.pytorch_settings and job.pytorch_settings.text else ""
+    needs = f"{size(job.least_bytes)} ({' and '.join(job.allocators)}{setting})"
+    gpu = f"a GPU of {size(job.least_bytes + job.overhead.total_bytes)}"
+    if job.trace.died:
+        return f"To get past the failure it needs {needs}, so {gpu}, and it may need more after that."
+    return f"It runs in {needs}, so on {gpu}."
+
+
+def _loss_share(job: Diagnosis) -> float:
+    if not job.source.kinds:
+        return 0
+    blocks = job.source.at_peak
+    in_loss = blocks.origin.str.contains("cross_entropy|log_softmax|LMLoss")
+    return blocks.bytes[in_loss & blocks.kind.isin([ACTIVATIONS, TEMPORARIES])].sum() / job.requested_peak_bytes
 
 
 def tables(job: Diagnosis) -> list[Table]:
@@ -97,12 +108,12 @@ def tables(job: Diagnosis) -> list[Table]:
         found += _kind_tables(job, job.source.kinds)
     else:
         found.append(_lines(job.lines, "held_bytes", "Allocated at the peak"))
-    if job.cause == "fragmentation" or job.least_bytes > (1 + WASTE_SHARE) * job.requested_peak_bytes + SMALL_BYTES:
-        parts = [{"part": heading(part), "size_bytes": held} for part, held in job.waste.parts.items() if held]
-        found.append(Table(parts, "Reserved at the peak", header=False))
-        found.append(
-            _lines(job.waste.by_line() or job.waste.by_size(), "wasted_bytes", "Waste, by the blocks that cause it")
-        )
+    wastes = job.least_bytes > (1 + WASTE_SHARE) * job.requested_peak_bytes + SMALL_BYTES
+    if job.cause == "fragmentation" or (wastes and not job.source.kinds):
+        waste = job.waste_after(job.failure[0].event - 1) if job.failure else job.waste
+        parts = [{"part": heading(part), "size_bytes": held} for part, held in waste.parts.items() if held]
+        found.append(Table(parts, f"Reserved at the {'failure' if job.failure else 'peak'}", header=False))
+        found.append(_lines(waste.by_line() or waste.by_size(), "wasted_bytes", "Waste, by the blocks that cause it"))
     found.append(_lines(job.never_freed, "held_bytes", "Not freed at the end"))
     if job.ranking:
         found.append(_changes(job, job.ranking))
@@ -127,7 +138,7 @@ def _kind_tables(job: Diagnosis, kinds: dict[str, int]) -> list[Table]:
     rows = [
         {"kind": heading(kind), "size_bytes": held, "share": held / peak}
         for kind, held in sorted(kinds.items(), key=lambda item: -item[1])
-        if held
+        if held >= SMALL_SHARE * peak
     ]
     note = (
         ""
@@ -146,15 +157,15 @@ def _kind_tables(job: Diagnosis, kinds: dict[str, int]) -> list[Table]:
 def _changes(job: Diagnosis, ranking: Ranking) -> Table:
     """The changes to the code and the best allocator setting, in one list."""
     rows, useless = [], []
-    for row in best_first([*ranking.changes, ranking.settings[0]]):
-        name, code = CHANGES.get(row["name"], ("another allocator setting", ranking.paste))
+    for row in ranking.rows:
+        name, code = CHANGES.get(row["name"], (row["name"], ranking.paste))
         if not ranking.helps(row):
-            useless.append(name)
+            useless.append(name if row["name"] in CHANGES else "other allocator settings")
             continue
         allocated = row.get("requested_peak_bytes", ranking.allocated_bytes) / ranking.allocated_bytes - 1
         shown = {"change": name, "allocated": f"{allocated:+z.0%}"}
         shown["minimum"] = f"{size(row['least_bytes'])} ({-ranking.saving(row):+z.0%})"
-        if job.cause in ("shortage", "fragmentation") and ranking.room_bytes and not _is_too_short(job):
+        if job.cause in OF_THE_POOL and ranking.room_bytes and not _is_too_short(job):
             shown["gets past the failure"] = row["least_bytes"] <= ranking.room_bytes
         rows.append(shown | {"write": code})
     return Table(rows, "What would help", note=f"Would not help: {'; '.join(useless)}." if useless else "")
@@ -168,17 +179,14 @@ def advice(job: Diagnosis) -> list[str]:
     sentences = job.measured.advice
     if job.cause == "leak":
         sentences.append(LEAK_FIX)
-    elif job.failure and not (job.cause == "fragmentation" and job.ranking and job.ranking.paste):
+    elif job.failure and not (job.cause in OF_THE_POOL and job.ranking and job.ranking.helps(job.ranking.rows[0])):
         sentences.append(
             advice_for("torch" if job.is_pytorch and job.cause == "shortage" else "", "").get(job.cause, "")
         )
     if "history" in job.doubt:
         sentences.append(RECORD_FIX)
-    if job.source.kinds:
-        blocks = job.source.at_peak
-        in_loss = blocks.kind.isin([ACTIVATIONS, TEMPORARIES]) & blocks.origin.str.contains("cross_entropy|log_softmax")
-        if (share := blocks.bytes[in_loss].sum() / job.requested_peak_bytes) >= LOSS_SHARE:
-            sentences.append(f"The loss over the vocabulary (or classes) takes {share:.0%} of the peak. {LOSS_FIX}")
+    if _loss_share(job) >= LOSS_SHARE:
+        sentences.append(LOSS_FIX)
     if not job.rules.caches:  # in a pool, one flat block would not save what its blocks strand
         sentences += [
             f"{row['line']} makes {row['blocks']:,} blocks of {size(row['total'] // row['blocks'])} on average: "
