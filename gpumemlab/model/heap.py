@@ -17,10 +17,10 @@ class HeapRules(Schema):
     slots_per_chunk: int = Field(ge=2)
     chunk_header_bytes: NonNegativeInt
     block_header_bytes: NonNegativeInt
-    reserved_slots: NonNegativeInt = Field(default=0, description="of the first chunk of the smallest slots")
+    reserved_slots: NonNegativeInt = 0  # of the first chunk of the smallest slots
     overhead_bytes: NonNegativeInt = 0
-    module_bytes: NonNegativeInt = Field(default=0, description="taken by loading a kernel that calls malloc")
-    max_error: float = Field(default=0, description="the worst relative miss on the measured capacities")
+    module_bytes: NonNegativeInt = 0  # taken by loading a kernel that calls malloc
+    max_error: float = 0  # the worst relative miss on the measured capacities
 
     def limit(self, asked: int) -> int:
         """The limit that the driver sets when asked for this one."""

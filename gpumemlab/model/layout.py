@@ -110,7 +110,7 @@ def layout_of(trace: Trace, played: Replay) -> Layout:
     born, died = (numpy.array(events, int) for events in trace.lifetimes())
     died[list(trace.free_requested)] = list(trace.free_requested.values())  # a pool that runs short takes these back
     blocks = Ranges(numpy.array(played.addresses), numpy.array(trace.sizes), born, died)
-    segments = _logged_segments(played, len(trace))
+    segments = Ranges(*numpy.array(played.segments).reshape(-1, 4).T)
     units = numpy.full(len(born), WHOLE_SEGMENT)
     names = numpy.array(trace.allocators, object)
     blocks.sizes[~numpy.isin(names, list(played.rules))] = 0
@@ -124,13 +124,3 @@ def layout_of(trace: Trace, played: Replay) -> Layout:
         shares_a_page = segments.sizes <= malloc.shared_max
         segments = segments.rounded_out(numpy.where(shares_a_page, malloc.page_bytes, malloc.large_granularity))
     return Layout(blocks, segments, units)
-
-
-def _logged_segments(played: Replay, events: int) -> Ranges:
-    """A segment lasts until the next entry for its address."""
-    entries = numpy.array(played.segments).reshape(-1, 3)
-    born, starts, sizes = entries[numpy.argsort(entries[:, 1], kind="stable")].T
-    died = numpy.full(len(born), events)
-    followed = numpy.flatnonzero(starts[:-1] == starts[1:])
-    died[followed] = born[followed + 1]
-    return Ranges(starts, sizes, born, died)[(sizes > 0) & (born < died)]

@@ -22,12 +22,12 @@ BUILT_IN = {path.stem: path for path in sorted((Path(__file__).parent / "profile
 
 
 class LaunchRules(Schema):
-    """What goes before the first array."""
+    """What kernels take from free memory, beside any allocation."""
 
     stack_threads: NonNegativeInt
     default_stack_bytes: NonNegativeInt
     stack_step_bytes: PositiveInt
-    stack_slack_bytes: NonNegativeInt | None = Field(default=None, description="unused at the default, in all")
+    stack_slack_bytes: NonNegativeInt | None = None  # unused at the default, in all
     first_kernel_bytes: NonNegativeInt = 0
 
 
@@ -43,20 +43,18 @@ class Profile(Schema):
     context_bytes: int | None = None
     driver_reserve_bytes: int | None = None
     withheld_bytes: NonNegativeInt | None = None
-    region_bytes: list[PositiveInt] = Field(default=[], description="only where no block spans all free memory")
+    region_bytes: list[PositiveInt] = []  # only where no block spans all free memory
     devices: PositiveInt = Field(default=1, le=64)
     mirrored: bool = False
     allocators: dict[str, Rules] = {}
     heap: HeapRules | None = None
     launch: LaunchRules | None = None
-    fft_work_bytes: dict[str, int] = Field(default={}, description="by 'length x batch', for complex64")
+    fft_work_bytes: dict[str, int] = {}  # by 'length x batch', for complex64
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.free_bytes > self.total_bytes:
-            raise InputError(f"free_bytes ({self.free_bytes:,}) cannot exceed total_bytes ({self.total_bytes:,})")
-        if sum(self.region_bytes) > self.total_bytes:
-            raise InputError(f"region_bytes cannot add up to more than total_bytes ({self.total_bytes:,})")
+        if max(self.free_bytes, sum(self.region_bytes)) > self.total_bytes:
+            raise InputError(f"free_bytes and region_bytes cannot exceed total_bytes ({self.total_bytes:,})")
         return self
 
     @classmethod
@@ -135,15 +133,11 @@ class Profile(Schema):
         return rules.check.max_error_bytes == 0
 
     def accuracy(self, allocator: str) -> str:
+        """A sentence on how far a prediction for this allocator can be trusted."""
         check = self.rules(allocator).check
         if self.origin != "measured" or not check:
             return f"Predicted from {self.origin} figures for {self.name}; not checked on hardware."
-        if self.exact(allocator):
-            outcome = "exact after every event"
-        elif check.peak_error:
-            outcome = f"{abs(check.peak_error):.2%} too {'high' if check.peak_error > 0 else 'low'} at the peak"
-        else:
-            outcome = "exact at the peak"
+        outcome = "exact after every event" if self.exact(allocator) else f"{check.peak_error:+.2%} off at the peak"
         return f"Predicted from the profile of {self.name}: {outcome} of a random {allocator} trace."
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,23 +21,31 @@ FIRST_STRIDE = 0.02
 PRECISION = 0.002  # of the minimum memory
 
 
-@dataclass(repr=False)
 class Replay:
-    used: array[int] = field(default_factory=integers)  # for each event: the drop in free memory
-    addresses: array[int] = field(default_factory=integers)  # for each block
-    block_bytes: array[int] = field(default_factory=integers)  # for each block: what no other block can have
-    segments: array[int] = field(default_factory=integers)  # (event, address, size or 0 on release) triples
-    failure: FailedAllocation | None = None  # the first request that did not fit
-    rules: dict[str, Rules] = field(default_factory=dict)  # of the GPU's allocators, by their names in the trace
-    malloc: Rules | None = None  # where a pool draws on it
-    peak_between_events: int = 0  # with a request that failed in the recording
+    """What an allocator did with a trace."""
+
+    def __init__(self) -> None:
+        self.used = integers()  # for each event: the drop in free memory
+        self.addresses = integers()  # for each block
+        self.block_bytes = integers()  # for each block: what no other block can have
+        self.segments = integers()  # four for each: its address and size, and the events at which it came and went
+        self.failure: FailedAllocation | None = None  # the first request that did not fit
+        self.rules: dict[str, Rules] = {}  # of the GPU's allocators, by their names in the trace
+        self.malloc: Rules | None = None  # where a pool draws on it
+        self.peak_between_events = 0  # with a request that failed in the recording
+        self._last_fields: dict[int, int] = {}  # for each segment that is still there, by address
 
     @property
     def peak_bytes(self) -> int:
         return max(max(self.used, default=0), self.peak_between_events)
 
     def log_segment(self, address: int, size: int) -> None:
-        self.segments.extend((len(self.used), address, size))
+        """Note a new segment or, with a size of 0, one that goes."""
+        if size:
+            self.segments.extend((address, size, len(self.used), UNLIMITED))
+            self._last_fields[address] = len(self.segments) - 1
+        else:
+            self.segments[self._last_fields.pop(address)] = len(self.used)
 
 
 @dataclass

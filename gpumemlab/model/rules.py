@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from .errors import InputError, Skipped
 from .memory import UNLIMITED
@@ -38,7 +38,7 @@ class Rules(Schema):
     max_split_bytes: PositiveInt | None = None
     oversize_slack_bytes: PositiveInt = 20 * MiB
     allowance_percent: NonNegativeInt = 0  # added to a range's pages, for those that the driver keeps after frees
-    divisions: tuple[NonNegativeInt, ...] = Field(default=(), description="for each power of two from 1 MiB")
+    divisions: tuple[NonNegativeInt, ...] = ()  # for each power of two from 1 MiB
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

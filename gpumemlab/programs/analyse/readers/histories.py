@@ -31,7 +31,8 @@ class History:
 
     def __init__(self, segments: list[Entry], entries: list[Entry], rules: Rules, step_ends: list[int]) -> None:
         """`segments` are in address order, and `step_ends` are times."""
-        self.trace, self.recorded = Trace(), Replay(rules={"": rules})
+        self.trace, self.recorded = Trace(), Replay()
+        self.recorded.rules[""] = rules
         self.stacks: list[Sequence[Frame]] = []  # the distinct ones, each with its innermost frame first
         self.stack_of: list[int] = []  # for each block, its place in `stacks`
         self.forced_trims: list[int] = []  # the events at which a full GPU made PyTorch release its cache
