@@ -10,7 +10,7 @@ import time
 
 import gpumemlab
 from gpumemlab.device import nvml
-from gpumemlab.device.targets import resolve
+from gpumemlab.device.devices import resolve
 
 if __name__ == "__main__":
     gpu, folders = resolve("cuda:0"), []

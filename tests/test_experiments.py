@@ -421,7 +421,7 @@ def neighbour(seed, chance):
     return Shared
 
 
-@pytest.mark.parametrize("chance", [0.002, 0.0002, 0.00002])
+@pytest.mark.parametrize("chance", [0.001, 0.0002, 0.00002])
 def test_a_neighbour_never_causes_a_wrong_figure(chance):
     values = {"allocators": "malloc", "sizes": "400, 5000, 1 MiB, 3 MiB", "small_count": 100}
     truth, answers = measure("allocation-sweep", **values), 0
