@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from bisect import bisect_left
+from statistics import median
 
 import gpumemlab
 from gpumemlab.device.allocators import Malloc
@@ -86,15 +87,18 @@ def many_blocks_in_cupy(gpu):
 
 
 def through_the_handle(device):
-    start = time.perf_counter()
-    with gpumemlab.gpu(device) as gpu:
-        opening = time.perf_counter() - start
-        ours = gpu.run(many_blocks)
-    with gpumemlab.gpu(device) as gpu:
-        plain = gpu.run(many_blocks_in_cupy)
+    """The times are medians of three."""
+
+    def in_a_fresh_process(function):
+        with gpumemlab.gpu(device) as gpu:
+            return gpu.run(function).seconds
+
+    _, opening = timed(lambda: in_a_fresh_process(bool))
+    pairs = [(in_a_fresh_process(many_blocks), in_a_fresh_process(many_blocks_in_cupy)) for _ in range(3)]
+    ours, plain = map(median, zip(*pairs, strict=True))
     return (
-        f"the handle opens in {opening:.2f} s; 100,000 × 400 B cost {ours.used_bytes:,} B, in {ours.seconds:.2f} s "
-        f"in gpu.run, against {plain.seconds:.2f} s in plain CuPy, {ours.seconds / plain.seconds:.2f}×"
+        f"opening and closing a handle: {opening:.2f} s\n"
+        f"100,000 × 400 B: {ours:.2f} s in gpu.run against {plain:.2f} s in plain CuPy, {ours / plain:.2f}×"
     )
 
 

@@ -263,4 +263,4 @@ def test_the_manuals_examples_run(tmp_path, monkeypatch):
     variables = {"__name__": "__main__"}
     for example in fenced((ROOT / "docs/experiments.md").read_text(encoding="utf-8")):
         exec(example, variables)
-    assert variables["mine"].findings["flat-buffer"]["small_cost_bytes"] == 400
+    assert variables["holes"].findings["malloc"]["stranded_bytes"] == 20 * MiB

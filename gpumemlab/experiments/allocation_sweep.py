@@ -21,7 +21,7 @@ from ..model.rules import Rules
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import exact_size, format_size
 from ..plots.colours import BLUE, GREY, ORANGE, SERIES, colours_for
-from ..plots.marks import MARKERS, byte_axis, finish, grouped_bars
+from ..plots.marks import byte_axis, finish, grouped_bars
 from ..plots.text import Row
 from .definition import Experiment, Measurement, Parameters, Plot
 from .methods import Allocators
@@ -202,11 +202,12 @@ def _draw_steps(sweep: DataFrame, ax: Axes) -> None:
     colours = colours_for(sweep.allocator)
     for index, (rows, *others) in enumerate(alike.values()):
         names = [table.allocator.iloc[0] for table in (rows, *others)]
-        style = {"label": ",\n".join(names), "color": colours[names[0]], "marker": "."}
-        if sweep.origin.nunique() > 1:
+        label, colour, marker_size = ",\n".join(names), colours[names[0]], 2
+        if sweep.origin.nunique() > 1:  # where runs coincide, their markers are rings around one another
             label = f"{', '.join(names)}:\n{rows.origin.iloc[0]}"
-            style = {"label": label, "color": SERIES[index % len(SERIES)], "marker": MARKERS[index % len(MARKERS)]}
-        ax.plot(rows.size_bytes, rows.cost_bytes, **style, markersize=4, linewidth=1.2, zorder=100 - index)
+            colour, marker_size = SERIES[index % len(SERIES)], 3 + 2 * (index % 5)
+        style = {"color": colour, "markersize": marker_size, "fillstyle": "none", "linewidth": 1.2}
+        ax.plot(rows.size_bytes, rows.cost_bytes, "o-", label=label, zorder=100 - index, **style)
 
 
 def staircase(sweep: DataFrame, title: str, ax: Axes) -> Axes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -112,7 +112,7 @@ def _measure(gpu: GPU, parameters: BlockParameters) -> Measurement:
     for number, region in enumerate(regions):
         found.add("regions", region=number, size_bytes=region.size, tries=region.tries)
 
-    ours: dict[Method, Callable[..., object]] = {"classic": classic, "fill": partial(fill, page=page)}
+    ours: dict[Method, Any] = {"classic": classic, "fill": partial(fill, page=page)}
     for done, start in enumerate(dict.fromkeys(parameters.starts)):
         gpu.progress(done / len(parameters.starts), f"filling the GPU from {format_size(start)}")
         for loop in parameters.loops:

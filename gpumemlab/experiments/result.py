@@ -11,7 +11,7 @@ from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..device.allocators import allocator_class, process_groups
+from ..device.allocators import Allocator, allocator_class, process_groups
 from ..device.devices import resolve
 from ..device.saving import measured_profile, new_record
 from ..device.workers import Session, TimedOut
@@ -57,7 +57,7 @@ def measure(experiment: Experiment, device: object, values: Mapping[str, Any], *
     """Run an experiment. A failed or skipped measurement is a result too: only bad input and a cancel raise."""
     given = parameters = experiment.parse(values)
     gpu = resolve(device)
-    allocators = []
+    allocators: list[type[Allocator]] = []
     if hasattr(given, "allocators"):
         allocators = given.allocators or list(map(allocator_class, gpu.safe_allocators()))
         parameters = given.model_copy(update={"allocators": allocators})
