@@ -184,7 +184,7 @@ def test_a_profile_beside_a_result_completes_it():
 def test_a_finding_whose_meaning_changed_is_no_drift(tmp_path):
     new = measured(tmp_path, "sim:rtx2070-windows", ["launch-cost"])
     found = compare(DATA / "format-1-site/runs/5d6c5c8f0536e567", new)
-    assert not found.drift and "only A has: launch-cost.allocatable_after_options_bytes" in repr(found)
+    assert not found.drift and any("only A" in note and "allocatable_after_options" in note for note in found.notes)
 
 
 @pytest.mark.parametrize(("free_moved", "block_moved", "drift"), [(0, 2 * MiB, True), (4 * MiB, 4 * MiB, False)])

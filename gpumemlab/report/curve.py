@@ -41,7 +41,6 @@ class Curve(Answer):
         self._telling = [chart for chart in drawable if not chart.is_constant] or drawable
         self._constant = {chart.quantity for chart in drawable} - {chart.quantity for chart in self._telling}
         self.charts = self._telling[:MOST_CHARTS]
-        self._gpus = {line.gpu for chart in self.charts for line in chart.lines} or {run.gpu for run in self.runs}
 
     def _charts(self, quantities: Iterable[str], axes: list[Axis]) -> list[Chart]:
         """Make the charts that have something to draw, with those that move first.
@@ -58,8 +57,9 @@ class Curve(Answer):
         ]
         if self.repeats > 1:
             sizes.append(f"{self.repeats} repeats")
-        origins = " and ".join(sorted({gpu.origin for gpu in self._gpus}))
-        return f"{self.study.name} over {' × '.join(sizes)}, on {counted(len(self._gpus), f'{origins} GPU')}."
+        drawn = {line.gpu for chart in self.charts for line in chart.lines} or {run.gpu for run in self.runs}
+        origins = " and ".join(sorted({gpu.origin for gpu in drawn}))
+        return f"{self.study.name} over {' × '.join(sizes)}, on {counted(len(drawn), f'{origins} GPU')}."
 
     def verdict(self) -> list[str]:
         return [self.introduction(), *(f"{chart.title}." for chart in self.charts)]
@@ -80,8 +80,6 @@ class Curve(Answer):
             lines.append("There is no line to draw: no two runs with a numeric finding differ in one parameter alone.")
         if len(self._telling) > MOST_CHARTS:
             lines.append(f"Only {MOST_CHARTS} of {len(self._telling)} plots are drawn; the table has every figure.")
-        if others := {run.gpu for run in self.runs} - self._gpus:
-            lines.append(f"Only the table has {counted(len(others), 'other GPU')}, with no line to draw.")
         records = [record for run in self.runs for record in run.repeats]
         if missing := sum(not record.has_findings for record in records):
             lines.append(f"Failed or skipped, and so not drawn: {missing:,} of {counted(len(records), 'run')}.")

@@ -107,11 +107,12 @@ def _style(label: str, colours: dict[str, str]) -> dict[str, Any]:
 def _draw_line(ax: Axes, chart: Chart, line: Line, style: dict[str, Any]) -> Any:
     places = chart.axis.places
     medians, lows, highs = zip(*(chart.lines[line].get(place, MISSING) for place in places), strict=True)
-    ax.vlines(places, lows, highs, color=style["color"], linewidth=1)
+    if lows != highs:
+        ax.vlines(places, lows, highs, color=style["color"], linewidth=1)
+        ax.fill_between(places, lows, highs, color=style["color"], alpha=0.18, linewidth=0, visible=chart.axis.numeric)
     linestyle = "none"  # values that are words have no order, so no line joins them
     if chart.axis.numeric:
         linestyle = "--" if line.gpu.origin == "simulated" else "-"
-        ax.fill_between(places, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
     return ax.plot(places, medians, linestyle=linestyle, fillstyle="none", clip_on=False, in_layout=False, **style)[0]
 
 

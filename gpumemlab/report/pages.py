@@ -5,17 +5,14 @@ from __future__ import annotations
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import __version__
-from ..experiments import find
-from ..experiments.overlay import overlay
 from ..plots.markup import render
 from ..plots.text import cell
 from ..results.files import short_digest, table_csv
-from ..results.results import Bundle, Record, read_bundle
+from ..results.results import Record, read_bundle
 from .curve import curves_of
 from .drawing import draw
 from .gpus import Gpu, group_by_gpu, grouped, joint_name
@@ -36,16 +33,14 @@ PROFILE_PARTS = {
 }
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     """Where a page lies, and so how it reaches the site's other files."""
 
     root: str | None  # the way up to the front page; None in a file that travels alone, and so has no links
     picture: Callable[[str], str]  # gives the address of a picture from its name in the site
 
 
-@dataclass(frozen=True)
-class Plot:
+class Plot(NamedTuple):
     file: str
     alt: str
 
@@ -69,22 +64,13 @@ class Overview:
         return sorted(groups.values(), key=lambda alike: (alike[0].gpu.origin, -len(alike)))
 
     def overlay(self, copies: Path) -> Picture | None:
-        """Draw all the GPUs in one plot. Those whose tables agree share a line."""
-        bundles = {run: read_bundle(copies / run.record.id) for run in self.runs}
-        labelled = []
-        for alike in self.agreeing(lambda run: _overlaid_rows(bundles[run])):
-            setting = "" if self.one_setting else f", {alike[0].described(self.study.axes)}"
-            labelled.append((joint_name(run.gpu for run in alike) + setting, bundles[alike[0]]))
-        return overlay(self.study.name, labelled, OVERLAID_ALLOCATORS) or overlay(self.study.name, labelled)
+        """Draw the GPUs in one plot. Of those whose findings agree, it has the first."""
+        if not self.leads or not self.one_setting:
+            return None
+        from ..experiments.overlay import overlay  # which loads pandas
 
-
-def _overlaid_rows(bundle: Bundle) -> str:
-    plot = find(bundle.record.experiment).overlay
-    if not plot or plot.table not in bundle.record.tables:
-        return ""
-    table = bundle.table(plot.table)
-    overlaid = table[table.allocator.isin(OVERLAID_ALLOCATORS)]
-    return (overlaid if len(overlaid) else table).to_csv(index=False)
+        runs = [(run.gpu.name, read_bundle(copies / run.record.id)) for run, *_ in self.columns]
+        return overlay(self.study.name, runs, OVERLAID_ALLOCATORS)
 
 
 def _profile_gaps(gpu: Gpu) -> list[str]:
@@ -149,7 +135,7 @@ class Pages:
         overlays = {}
         for overview in overviews:
             try:
-                if overview.leads and (picture := overview.overlay(self._site / "runs")):
+                if picture := overview.overlay(self._site / "runs"):
                     overlays[overview] = self._plot(picture)
             except (ValueError, KeyError, AttributeError, TypeError) as error:  # a column was edited or removed
                 self._damaged.append(f"a table of {overview.study.name} cannot be plotted: {error}")

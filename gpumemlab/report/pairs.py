@@ -7,10 +7,11 @@ import re
 from collections import Counter
 from fnmatch import fnmatchcase
 from functools import cache
+from textwrap import shorten
 from typing import Any, NamedTuple
 
 from ..model.sizes import KiB, MiB
-from ..plots.text import Row, counted
+from ..plots.text import Row
 from ..results.results import flatten
 from .gpus import Gpu
 from .studies import Run, is_number, studies_of
@@ -19,7 +20,7 @@ IDENTITY = ("name", "origin", "uuid", "driver")  # these say who was measured
 PEERS = {"devices", "mirrored"}  # a profile has them even where multi-gpu did not run
 BASICS = {"total_bytes", "free_bytes", *PEERS}  # any profile has these, however little was measured
 PLENTY = 20  # so many figures in common are enough, however many more one side has
-MOST_NAMED = 4
+NOTE_COLUMNS = 120
 
 # These follow a random trace, the order of ties, or the clock.
 BY_CHANCE = ("*.check.events", "*.ties", "*.max_error*", "*seconds", "*seconds.*")
@@ -95,7 +96,9 @@ class Pair:
             if of_a and of_b and of_a != of_b and (name, paired_by) != ("uuid", "model"):
                 self.notes.append(f"Not drift: {name} is {of_a} in A and {of_b} in B.")
         self.notes += [f"Not compared: {label}, which failed or was skipped." for label in sorted(blank)]
-        self.notes += [_only_on(side, names) for side, names in only.items() if names]
+        for side, names in only.items():
+            if names:
+                self.notes.append(f"Not compared, as only {side} has: {shorten(', '.join(names), NOTE_COLUMNS)}")
 
 
 def _label(run: Run) -> str:
@@ -151,9 +154,3 @@ def _agree(a: Any, b: Any, allowed: float) -> bool:
     if is_number(a) and is_number(b):
         return math.isclose(a, b, rel_tol=0, abs_tol=allowed)
     return repr(a) == repr(b)  # so that NaN is NaN
-
-
-def _only_on(side: str, names: list[str]) -> str:
-    """Name a few figures, or else the experiments and the sections of the profile that they are in."""
-    named = names if len(names) <= MOST_NAMED else dict.fromkeys(re.split(r"[.\[]", name)[0] for name in names)
-    return f"Not compared: {counted(len(names), 'figure')} that only {side} has: {', '.join(named)}."

@@ -19,21 +19,18 @@ BINARY_OUTPUTS = {"image/png", "image/jpeg", "image/gif", "image/webp", "applica
 SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API|ACCESS|PRIVATE)_?KEY)(_|$)", re.I)
 SHORTEST_SECRET = 8
 
-_NAME = r"""[^\s/\\'"`<>|*?,;:&]+"""
-_FOLDER = rf"(?:[\w()-]+\ ){{0,3}}{_NAME}[/\\]+"  # with its slash; it may be a few words, as `My Documents` is
-_ROOT = rf"(?:/(?={_FOLDER})|~/|[A-Za-z]:[/\\]+|\\\\+(?={_FOLDER}))"
-_PRIVATE = re.compile(
-    rf"""
-      (?P<public>
-          data:[\w/+]+;base64,[\w/+=\n]+                              # a picture in a page
-        | https?://[\w.-]+\.[a-z]+(?![\w.-]*[:@])[^\s'"<>?@]*+(?!@)   # a web page, with no port or password
-      )
-      (?:\?[^\s'"<>]+)?                                               # and not its query
-    | (?P<address> \b\w+://[^\s'"<>,]+ )
-    | (?:^|(?<=['"])) {_ROOT} [^'"<>\n]* (?=['"]|$)                   # a path in quotes, or a whole value
-    | (?<![\w…<)}}\]/\\.]) {_ROOT} (?:{_FOLDER})* (?:{_NAME}(?<![.)]))?   # a path in a sentence, but not and/or
-    """,
-    re.VERBOSE,
+NAME = r"""[^\s/\\'"`<>|*?,;:&]+"""  # of a file or folder
+FOLDER = rf"(?:[\w()-]+ ){{0,3}}{NAME}[/\\]+"  # with its slash; it may be a few words, as `My Documents` is
+ROOT = rf"(?:/(?={FOLDER})|~/|[A-Za-z]:[/\\]+|\\\\+(?={FOLDER}))"  # /a/, ~/, C:\ or \\host\
+QUOTED_PATH = rf"""(?:^|(?<=['"])){ROOT}[^'"<>\n]*(?=['"]|$)"""  # or a whole value: either may hold any character
+BARE_PATH = rf"(?<![…<)}}\]/\\.]){ROOT}(?:{FOLDER})*(?:{NAME}(?<![.)]))?"  # but not </b>, (a)/b/c or ../a/b
+ADDRESS = r"""\w+://[^\s'"<>,]+"""
+WEB_PAGE = r"""https?://[\w.-]+\.[a-z]+(?![\w.-]*[:@])[^\s'"<>?@]*+(?!@)"""  # with no port or password
+QUERY = r"""\?[^\s'"<>]+"""
+PICTURE = r"data:[\w/+]+;base64,[A-Za-z0-9/+=\n]+"
+START = r"(?<!\w)(?=[/\\~]|\w++:)"  # all the above begin so, and never inside a word, as in and/or
+TO_SCRUB = re.compile(
+    f"{START}(?:(?P<public>{PICTURE}|{WEB_PAGE})(?:{QUERY})?|(?P<address>{ADDRESS})|{QUOTED_PATH}|{BARE_PATH})"
 )
 
 
@@ -47,7 +44,7 @@ class Scrubber:
     def text(self, text: str) -> str:
         for value, name in self._secrets.items():
             text = text.replace(value, f"[{name}]")
-        return _PRIVATE.sub(_stand_in, text) if "/" in text or "\\" in text else text
+        return TO_SCRUB.sub(_stand_in, text) if "/" in text or "\\" in text else text
 
     def file(self, content: bytes) -> bytes:
         return self.text(content.decode(errors="replace")).encode()

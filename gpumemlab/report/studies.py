@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from textwrap import shorten
 from typing import Any, TypeGuard
 
 from ..experiments import NAMES, find
@@ -22,7 +23,7 @@ from .gpus import Gpu, grouped
 NO_EFFECT = {"label", "timeout", "allow_fill", "device", "out"}  # parameters that change no finding
 BEST_FIRST = ["ok", "partial", "skipped", "failed"]
 UNITS = ("_bytes", "share", "seconds")
-MOST_FINDINGS_IN_A_LINE = 4
+FINDINGS_COLUMNS = 160
 PLAIN_NAMES = {
     "granule_bytes": "granularity",
     "least_heap_bytes": "minimum heap",
@@ -91,8 +92,8 @@ class Run:
 
     @property
     def findings_line(self) -> str:
-        words = [f"{finding_name(name)} {cell(name, value)}" for name, value in self.findings.items()]
-        return " · ".join(words[:MOST_FINDINGS_IN_A_LINE]) + (" · …" if words[MOST_FINDINGS_IN_A_LINE:] else "")
+        words = (f"{finding_name(name)} {cell(name, value)}" for name, value in self.findings.items())
+        return shorten(" · ".join(words), FINDINGS_COLUMNS, placeholder=" …")
 
     @property
     def verdict(self) -> str:
@@ -118,7 +119,6 @@ class Study:
         self.key = short_digest((self.name, self.notebook))  # the name of its folder in a site
         self.ours = self.name in NAMES and not self.notebook
         self.question = next((record.question for record in records if record.question), self.name)
-        self.last_started = max(record.started for record in records)
         self.runs = [Run(self, gpu, [record]) for gpu, record in runs]  # by GPU, then newest first
         self._fields = find(self.name).parameters.model_fields if self.ours else {}
 
@@ -183,7 +183,7 @@ def studies_of(gpus: list[Gpu]) -> list[Study]:
     """List our experiments in the order of the manual, then users' notebooks."""
     runs = ((gpu, record) for gpu in gpus for record in gpu.records)
     studies = [Study(own) for own in grouped(runs, lambda run: (run[1].experiment, run[1].notebook)).values()]
-    studies.sort(key=lambda study: study.last_started, reverse=True)
+    studies.sort(key=lambda study: max(run.record.started for run in study.runs), reverse=True)
     studies.sort(key=lambda study: (NAMES.index(study.name) if study.ours else len(NAMES), study.name))
     for _, *others in grouped(studies, lambda study: study.name).values():
         for study in others:  # the plain name goes to our experiment, or else to the version that ran last
