@@ -36,7 +36,7 @@ def measured(out, device, names):
     """Only the records: plots would take most of the time."""
     for name in names:
         record = getattr(gpumemlab, name.replace("-", "_"))(device).record
-        Bundle(record.model_copy(update={"tables": {}}), {}).save(out)
+        Bundle(record.model_copy(update={"tables": {}, "plots": {}}), {}).save(out)
     return out
 
 
