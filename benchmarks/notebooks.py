@@ -5,7 +5,6 @@ Both sides run as many notebooks at once, export them with the same template, an
 python benchmarks/notebooks.py
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,6 +14,7 @@ from pathlib import Path
 from statistics import median
 
 from gpumemlab.batch.notebooks import NOTEBOOKS
+from gpumemlab.batch.scheduling import Machine
 from gpumemlab.experiments import NAMES
 
 REPEATS = 3
@@ -27,7 +27,7 @@ def call(*words):
         sys.exit(done.stderr)
 
 
-def by_hand(out, runs, at_once):
+def by_hand(out, runs):
     """`runs` are a notebook's name and its further papermill options."""
 
     def execute(number):
@@ -37,7 +37,7 @@ def by_hand(out, runs, at_once):
         call("papermill", NOTEBOOKS / f"{name}.ipynb", executed, *setup, *options)
         call("nbconvert", "--to", "html", "--template", "basic", executed)
 
-    with ThreadPoolExecutor(at_once) as pool:
+    with ThreadPoolExecutor(Machine.kernels) as pool:
         list(pool.map(execute, range(len(runs))))
     call("gpumemlab", "report", out / "results")
 
@@ -47,7 +47,7 @@ def our_run(out):
 
 
 def their_run(out):
-    by_hand(out, [[name] for name in NAMES], at_once=max(2, os.cpu_count()))
+    by_hand(out, [[name] for name in NAMES])
 
 
 def our_sweep(out):
@@ -58,7 +58,7 @@ def our_sweep(out):
 
 
 def their_sweep(out):
-    by_hand(out, [["device-heap", "-p", "block_size", size] for size in SIZES], at_once=1)
+    by_hand(out, [["device-heap", "-p", "block_size", size] for size in SIZES])
 
 
 def seconds(work):

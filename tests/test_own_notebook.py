@@ -97,6 +97,11 @@ def test_a_notebook_that_ignores_its_device_fails(tmp_path):
     assert (done.returncode, found["status"], found["findings"]) == (1, "failed", {}) and "sim:h100" in found["reason"]
 
 
+def test_the_allocator_comparison_is_found_by_name_and_runs_where_it_is_asked_for(tmp_path):
+    notebook = open_notebook("Allocator_Comparison", tmp_path)
+    assert (notebook.name, notebook.folder) == ("allocator-comparison", str(tmp_path)) and "seed" in notebook.defaults
+
+
 def test_names_in_any_script_stay_apart(tmp_path):
     paths = [str(write_notebook(tmp_path / f"{name}.ipynb", *MINE)) for name in ("碎片", "显存 实验")]
     done = cli("run", *paths, "--device", "sim:h100", "--json", cwd=tmp_path)

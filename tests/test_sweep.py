@@ -3,15 +3,17 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
 import psutil
 import pytest
-from support import MINE, all_gone, cli, family, stand_in, start, wait_for, write_notebook
+from support import MINE, all_gone, cli, family, posix, stand_in, start, wait_for, write_notebook
 
 import gpumemlab
 from gpumemlab import InputError
@@ -180,6 +182,39 @@ def test_a_lost_run_is_not_silently_moved_to_another_worker(tmp_path, launch, sc
     client = launch("sweep", "sweep.yml", "--scheduler", scheduler.address)
     wait_for(lambda: [worker for worker in workers if family(worker.pid, "device.worker")])[0].kill()
     assert client.wait(60) == 1 and [record.status for record in records(tmp_path)] == ["failed"]
+
+
+def test_a_client_of_your_own_runs_the_sweep_and_stays_open(tmp_path, launch, scheduler):
+    from distributed import Client
+
+    launch("worker", scheduler.address)
+    with Client(scheduler.address) as client:
+        done = gpumemlab.sweep({"devices": "sim:h100", "runs": [{"experiment": "multi-gpu"}]}, client, tmp_path)
+        assert done.ok == 1 and client.submit(sum, [1, 2]).result() == 3
+
+
+@posix
+def test_a_frozen_worker_fails_its_run(tmp_path, launch, scheduler, monkeypatch):
+    monkeypatch.setattr("gpumemlab.batch.remote.ANSWER_SECONDS", 5)
+    (tmp_path / "sweep.yml").write_text("devices: sim:h100\n" + SLOW.replace("{experiment: multi-gpu}, ", ""))
+    worker = launch("worker", scheduler.address)
+    with ThreadPoolExecutor() as pool:
+        done = pool.submit(gpumemlab.sweep, tmp_path / "sweep.yml", out=tmp_path, scheduler=scheduler.address)
+        wait_for(lambda: family(worker.pid, "device.worker"))
+        worker.send_signal(signal.SIGSTOP)
+        assert done.result(60).failed == 1
+
+
+@posix
+def test_an_interrupted_sweep_keeps_what_is_done_and_reports_it(tmp_path, launch):
+    (tmp_path / "sweep.yml").write_text("devices: sim:h100\n" + SLOW)
+    sweep = launch("sweep", "sweep.yml", "--json")
+    wait_for(lambda: list(tmp_path.glob("results/multi-gpu-*")))
+    children = family(sweep.pid)
+    sweep.send_signal(signal.SIGINT)
+    answer = json.loads(sweep.communicate(timeout=60)[0])
+    assert (sweep.returncode, [run["status"] for run in answer["runs"]]) == (130, ["ok", "to run"])
+    assert len(records(tmp_path)) == 1 and wait_for(lambda: all_gone(children), 10)
 
 
 def test_a_worker_of_another_version_is_refused_by_name(tmp_path, launch, scheduler):

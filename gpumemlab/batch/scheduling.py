@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
+from itertools import count
 
 from tqdm import tqdm
 
 from ..device.devices import DeviceInfo, require_cupy, visible_gpus
-from ..results.results import Bundle, Record
+from ..results.results import Bundle
 from .execute import execute
 from .jobs import Job
 
@@ -35,16 +36,18 @@ class Machine:
 
 def run_jobs(jobs: list[Job], machine: Machine, store: Callable[[Job, Bundle], object]) -> bool:
     """Run the jobs and `store` each result as it arrives. Returns whether the user interrupted them."""
-    stopping, storing = threading.Event(), threading.Lock()
+    stopping, storing, numbers = threading.Event(), threading.Lock(), count(1)
 
     def work(job: Job) -> None:
         if stopping.is_set():
             return
         bundle = machine.execute(job, stopping.is_set)
-        if bundle.record.has_findings or not stopping.is_set():
+        record = bundle.record
+        if record.has_findings or not stopping.is_set():
             with storing:
                 store(job, bundle)
-                bar.write(_outcome(bundle.record), sys.stderr)
+                outcome = f"{record.experiment} on {record.device}: {record.status}. {record.reason}".strip()
+                bar.write(f"[{next(numbers)}/{len(jobs)}] {outcome}", sys.stderr)
                 bar.update()
 
     queues = defaultdict(list)
@@ -72,7 +75,3 @@ def _may_overlap(queue: list[Job]) -> bool:
     """
     built_in = {job.notebook.name for job in queue if not job.notebook.digest}
     return queue[0].device.simulated or len(built_in) == len(queue)
-
-
-def _outcome(record: Record) -> str:
-    return f"{record.experiment} on {record.device}: {record.status}. {record.reason}".strip()

@@ -20,7 +20,7 @@ from pydantic import Field
 from .. import __version__
 from ..model.errors import InputError
 from ..model.profile import Profile, check_version
-from ..model.reading import read_bytes
+from ..model.reading import open_bytes
 from ..model.schema import Schema
 from ..model.sizes import MiB
 from .files import PARTIAL, new_name, write_folder
@@ -157,10 +157,16 @@ def with_whole_numbers(table: pandas.DataFrame) -> pandas.DataFrame:
     return table.astype({name: "Int64" for name in sizes if (table[name].dropna() % 1 == 0).all()})
 
 
+def read_stored(path: Path) -> bytes:
+    """Read one file of a result."""
+    with open_bytes(path, MAX_FILE_BYTES) as file:
+        return file.read(path.stat().st_size)
+
+
 def read_record(folder: Path) -> Record:
     path = folder / RECORD
     try:
-        data = json.loads(read_bytes(path, 16 * MiB))
+        data = json.loads(read_stored(path))
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}") from None
     check_version(data, FORMAT_VERSION, path)
@@ -187,7 +193,7 @@ def read_bundle(folder: Path) -> Bundle:
     record = read_record(folder)
     files = {}
     for path in map(folder.joinpath, record.file_names):
-        content = read_bytes(path, MAX_FILE_BYTES)
+        content = read_stored(path)
         if path.suffix == ".csv":
             content = as_written(content, record.tables[path.stem], path)
         elif b"IEND" not in content[-12:]:

@@ -79,7 +79,7 @@ class Form(widgets.VBox):
         texts = typed(start)
         for name in sorted(self._fields, key=Parameters.model_fields.__contains__):  # the common ones last
             if name == "allocators":
-                self.controls[name] = widgets.SelectMultiple(**labelled(name))
+                self.controls[name] = widgets.SelectMultiple(rows=len(ALLOCATORS), **labelled(name))
             elif self._fields[name].annotation is bool:
                 self.controls[name] = widgets.Checkbox(getattr(start, name), **labelled(name))
             else:
