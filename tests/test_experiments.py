@@ -117,6 +117,34 @@ def test_an_allocator_of_your_own_fragments_under_its_name():
     assert len(result.tables["outcome"]) == 8 and result.plot().png()
 
 
+def test_the_search_for_the_largest_block_does_not_use_up_a_flat_buffer():
+    class Flat(gpumemlab.Allocator):
+        def __init__(self):
+            self.buffer, self.offset = self.gpu.allocate("256 MiB"), 0
+
+        def allocate(self, size):
+            if self.offset + size > self.buffer.size:
+                raise gpumemlab.OutOfMemory(size)
+            self.offset += size
+            return self.buffer.address + self.offset - size
+
+        def free(self, address):
+            pass
+
+    found = measure("fragmentation", allocators=Flat, patterns="every-other", arena="4 MiB")
+    assert found.findings["flat"]["largest_block_bytes"] == 252 * MiB
+
+
+def test_a_loop_that_allocates_nothing_has_no_descent():
+    result = gpumemlab.decreasing_block("sim:h100", loops=lambda gpu, start: None)
+    assert list(result.bundle().record.plots) == ["stranded"]
+
+
+def test_no_strategy_is_best_where_nothing_fits():
+    with pytest.raises(Skipped, match="one item"):
+        measure("buffer-sizing", item_sizes="1 TiB")
+
+
 def test_an_allocator_that_never_frees_is_named():
     found = measure("fragmentation", allocators=["malloc", wrapping("malloc", frees=False)])
     assert len(found.rows("outcome")) == 8 and not found.skipped

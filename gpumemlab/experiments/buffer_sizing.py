@@ -13,6 +13,7 @@ from ..device.probes.largest import measure_regions
 from ..device.probes.rules import measure_rules
 from ..device.sharing import retry_if_disturbed
 from ..device.workers import Session
+from ..model.errors import Skipped
 from ..model.packing import pack
 from ..model.rules import Rules
 from ..model.schema import Listed, PositiveSize
@@ -146,6 +147,8 @@ def measure(session: Session, parameters: SizingParameters) -> Measurement:
         }
     found.require_findings()
     ranking = sorted(found.findings, key=lambda name: -found.findings[name]["share_used"])
+    if not any(row["n"] for row in found.rows("race")):
+        raise Skipped("not even one item fits beside the data")
     for name in ranking:
         share, failed = found.findings[name].values()
         outcome = f"uses {share:.2%} of the memory that the data leaves, with {counted(failed, 'failed attempt')}"

@@ -37,7 +37,7 @@ class Measurement:
     tables: dict[str, list[Row]] = field(default_factory=dict)
     findings: dict[str, Any] = field(default_factory=dict)
     summary: list[str] = field(default_factory=list)  # the first sentence is the whole answer
-    titles: dict[str, str] = field(default_factory=dict)  # the plots that can be drawn, with what each shows
+    titles: dict[str, str] = field(default_factory=dict)  # by plot; needed for each whose table has rows
     advice: list[str] = field(default_factory=list)
     code: str = ""  # CUDA C++ that compiles as it stands
     skipped: dict[str, str] = field(default_factory=dict)  # the reason, by step

@@ -5,6 +5,7 @@ Stranded memory is what an allocator keeps reserved, with its cache emptied, bey
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from random import Random
@@ -151,11 +152,20 @@ def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace) -> tu
 
 def largest_block(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace, free: int) -> int:
     """Return the largest block that fits after a pattern whose peak filled the GPU. Only `free` bytes are left."""
-    with gpu.scope(allocator, checked=False) as scope:
-        peak = max(scope.play(trace)[1])
-        scope.trim()
-        scope.allocate(free - peak, "malloc")
-        return largest(scope.fits, guess=peak, limit=peak, step=rules.granule_bytes)
+
+    def after_the_pattern(ask: Callable[[GPU], int]) -> int:
+        with gpu.scope(allocator, checked=False) as scope:
+            peak = max(scope.play(trace)[1])
+            scope.trim()
+            scope.allocate(free - peak, "malloc")
+            return ask(scope)
+
+    search = partial(largest, limit=free, step=rules.granule_bytes)
+    size = after_the_pattern(lambda scope: search(scope.fits, guess=rules.page_bytes))
+    if allocator.has_model:
+        return size
+    # A user's allocator may never reuse the block of a try, so each further try plays the pattern anew.
+    return search(lambda size: bool(after_the_pattern(lambda scope: scope.fits(size))), guess=size)
 
 
 def _play_all(

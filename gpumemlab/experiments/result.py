@@ -98,7 +98,7 @@ def measure(experiment: Experiment, device: object, values: Mapping[str, Any], *
         advice=found.advice,
         code=found.code,
         skipped=found.skipped,
-        plots=found.titles,
+        plots={plot.name: found.titles[plot.name] for plot in experiment.plots if plot.table in found.tables},
         tables={name: len(rows) for name, rows in found.tables.items()},
         **outcome,
     )
