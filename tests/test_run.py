@@ -134,6 +134,12 @@ def test_a_partial_run_never_replaces_a_stored_profile():
     assert keep_profile(part) == stored_profile("GPU-1", "1") == whole
 
 
+def test_a_file_in_the_current_folder_hides_no_library_from_our_notebooks(tmp_path):
+    (tmp_path / "matplotlib.py").write_text("raise ImportError")
+    command = [sys.executable, "-P", "-m", "gpumemlab", "run", "multi-gpu", "--device", "sim:h100"]
+    assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 0
+
+
 def test_the_lab_never_overwrites_a_notebook(tmp_path):
     (tmp_path / "start.ipynb").write_text("mine")
     copy_notebooks(tmp_path)

@@ -61,8 +61,9 @@ def fresh_kernel(folder: str | None, cancelled: Callable[[], bool]) -> Iterator[
             "OPENBLAS_NUM_THREADS": "1",
             "MPLBACKEND": "module://matplotlib_inline.backend_inline",
         }
+        folder = folder or scratch  # ours run where no file of the user's can hide a library
         kernel.start_kernel(
-            cwd=folder if folder and os.path.isdir(folder) else None,  # another machine may lack the folder
+            cwd=folder if os.path.isdir(folder) else None,  # another machine may lack the folder
             env=child_environment() | settings,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -155,7 +155,7 @@ def sweep(
             from ..batch.cluster import connect
             from ..batch.remote import Cluster
 
-            machine = Cluster(client or stack.enter_context(connect(scheduler, tls)), grid.needs_gpus)
+            machine = Cluster(client or stack.enter_context(connect(str(scheduler), tls)), grid.needs_gpus)
         jobs = grid.jobs(machine.gpus() if grid.needs_gpus else [])
         interrupted = not dry_run and run_jobs([job for job in jobs if job.key not in done], machine, store)
     runs = [_row(job, statuses.get(job.key, "to run")) for job in jobs]

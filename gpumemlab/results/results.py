@@ -124,7 +124,7 @@ class Record(Schema):
         """Write a heading that says whether it was measured, then the summary and the skipped steps."""
         lines = [f"{self.experiment} on {self.provenance.gpu} ({self.origin})"]
         if self.status != "ok":
-            lines.append(f"{self.status.capitalize()}: {self.reason}.")
+            lines.append(f"{self.status.capitalize()}: {self.reason.rstrip('.')}.")
         lines += self.summary
         steps_by_reason: dict[str, list[str]] = {}
         for step, reason in self.skipped.items():

@@ -61,7 +61,8 @@ class Recipe:
         return shlex.join(["gpumemlab", "run", self.experiment.name, "--device", self.device, *options, "--out", out])
 
     def sweep_file(self) -> str:
-        parameters = {name: text or [] for name, text in self.changes.items()}  # empty text would mean the default
+        # In a sweep file, empty text would mean the default.
+        parameters: dict[str, Any] = {name: text or [] for name, text in self.changes.items()}
         runs = [{"experiment": self.experiment.name, "parameters": parameters}]
         return yaml.safe_dump({"devices": [self.device], "runs": runs}, allow_unicode=True).strip()
 
