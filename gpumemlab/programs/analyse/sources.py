@@ -22,6 +22,7 @@ from .readers.snapshots import Snapshot, parse_snapshots
 from .readers.traces import TraceFile, is_trace, parse_traces, read_traces
 from .usage import Array, Usage, allocated_after
 
+COLUMNS = "op", "id", "size", "where"  # of a row that is given as a tuple
 BEFORE = "code before the recording"
 
 
@@ -139,7 +140,8 @@ def open_sources(given: Any) -> list[Source]:
         return [source for item in items for source in open_sources(item)]
     if isinstance(items[0], Mapping) and "blocks" in items[0]:  # as from torch.cuda.memory_snapshot()
         return from_snapshot(items)
-    return _from_table(DataFrame(items, dtype=object).rename(columns=dict(enumerate(("op", "id", "size", "where")))))
+    rows = [dict(zip(COLUMNS, item, strict=False)) if isinstance(item, tuple | list) else item for item in items]
+    return _from_table(DataFrame(rows, dtype=object))
 
 
 def is_recording(given: Any) -> bool:
