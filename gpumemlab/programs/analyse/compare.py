@@ -67,7 +67,9 @@ def compare(a: Any, b: Any) -> Answer:
     Of a recording with several GPUs, the fullest is compared.
     """
     if is_recording(a) != is_recording(b):
-        raise InputError("only one of the two is a snapshot or trace: compare two recordings, or two runs or profiles")
+        raise InputError(
+            f"{b if is_recording(a) else a} is no snapshot or trace file, so it cannot be compared with one"
+        )
     if is_recording(a):
         return Difference(*(max(open_sources(given), key=lambda source: source.usage.peak_bytes) for given in (a, b)))
     from ...report import comparison
