@@ -18,6 +18,7 @@ dependencies:
   - ipywidgets>=8.1
   - jinja2
   - jupyter_client
+  - jupyter_server
   - jupyterlab>=4.1
   - lazy-loader
   - matplotlib-base>=3.8
@@ -31,7 +32,7 @@ dependencies:
   - psutil
   - pydantic>=2.10
   - pyyaml
-  - rich
+  - tqdm
   - tabulate
   - xopen>=2.0.2
   - pip
