@@ -161,7 +161,7 @@ def test_a_bad_file_is_refused(tmp_path, text):
     [
         (3, "a plan is a file's path"),
         ([100, 200], "a plan is a file's path"),
-        (lambda n: None, "expected one size, not NoneType"),
+        (lambda n: None, "cannot read the size 'None'"),
         (lambda n: [], "there are none"),
         (lambda n: [float("inf")], "cannot read the size 'inf'"),
     ],
