@@ -73,7 +73,7 @@ def _stand_in(found: re.Match[str]) -> str:
 def public_copy(bundle: Bundle) -> Bundle:
     """Make the copy that a site holds. The record is its last file, so a copy that was cut short is no result."""
     scrub = Scrubber()
-    stored = json.loads(bundle.record.to_json()) | {"reason": bundle.record.public_reason}
+    stored = bundle.record.model_dump(exclude_unset=True) | {"reason": bundle.record.public_reason}
     record = Record.model_validate(scrub.data(stored))
     files = {name: content if name.endswith(".png") else scrub.file(content) for name, content in bundle.files.items()}
     # Notebooks were stored with local folders before format 2, and with a failure's text before format 3.
