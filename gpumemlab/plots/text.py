@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +29,7 @@ def percent(share: float) -> str:
 
 def heading(column: str) -> str:
     """The words of a column's name, without its unit."""
-    return column.removesuffix("_bytes").replace("_", " ")
+    return re.sub(r"_bytes\b", "", column).replace("_", " ")
 
 
 def is_size(name: str) -> bool:

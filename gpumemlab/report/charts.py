@@ -93,7 +93,7 @@ class Chart:
         trend, span = "varies", f"between {low} and {high}"
         if not trends:
             has_bands = any(point.low < point.high for point in self.points)
-            trend = "moves no more than its repeats do" if has_bands else "does not move"
+            trend = "does not clearly move" if has_bands else "does not move"
         elif self.axis.numeric and trends == {"rises"}:
             trend, span = "rises", f"{low} to {high}"
         elif self.axis.numeric and trends == {"falls"}:

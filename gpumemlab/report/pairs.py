@@ -22,8 +22,8 @@ BASICS = {"total_bytes", "free_bytes", *PEERS}  # any profile has these, however
 PLENTY = 20  # so many figures in common are enough, however many more one side has
 NOTE_COLUMNS = 120
 
-# These follow a random trace, the order of ties, or the clock.
-BY_CHANCE = ("*.check.events", "*.ties", "*.max_error*", "*seconds", "*seconds.*")
+# These follow a random trace, the order of ties or the clock, or read as 0 in a profile that did not measure them.
+NOT_COMPARED = ("heap.reserved_slots", "*.check.events", "*.ties", "*.max_error*", "*seconds", "*seconds.*")
 # A library's pool breaks ties by address. That moves its largest gap, and after random frees all that is left in it.
 POOLS = ("*-pool.*", "torch*")
 POOLS_GAPS = ("*-pool.largest_block_bytes", "torch*.largest_block_bytes")
@@ -107,14 +107,14 @@ def _label(run: Run) -> str:
 
 
 def _figures(gpu: Gpu, runs: list[Run], blank: set[str]) -> Row:
-    """All of a GPU's figures that do not follow chance. Of a `blank` run, there is only whether it failed."""
+    """All of a GPU's figures that can be compared. Of a `blank` run, there is only whether it failed."""
     figures = _profile_figures(gpu)
     for run in runs:
         if run.gpu is gpu:
             label = _label(run)
             findings = {"failed": run.record.status == "failed"} if label in blank else _without_ties(run)
             figures |= flatten({label: findings})
-    return {name: value for name, value in figures.items() if not _matches(name, BY_CHANCE)}
+    return {name: value for name, value in figures.items() if not _matches(name, NOT_COMPARED)}
 
 
 def _profile_figures(gpu: Gpu) -> Row:

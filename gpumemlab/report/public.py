@@ -9,10 +9,9 @@ from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
 
-from ..model.reading import read_bytes
 from ..plots.markup import Html, render
 from ..results.files import short_digest
-from ..results.results import MAX_FILE_BYTES, RECORD, Bundle, Record
+from ..results.results import RECORD, Bundle, Record, read_stored
 
 NOTEBOOK = "notebook.html"
 BINARY_OUTPUTS = {"image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"}  # base64, slashes and all
@@ -79,7 +78,7 @@ def public_copy(bundle: Bundle) -> Bundle:
     # Notebooks were stored with local folders before format 2, and with a failure's text before format 3.
     has_public_notebook = record.format_version >= (3 if record.status == "failed" else 2)
     if has_public_notebook and bundle.folder and (bundle.folder / NOTEBOOK).is_file():
-        files[NOTEBOOK] = scrub.file(read_bytes(bundle.folder / NOTEBOOK, MAX_FILE_BYTES))
+        files[NOTEBOOK] = scrub.file(read_stored(bundle.folder / NOTEBOOK))
     return Bundle(record, files | {RECORD: record.to_json()})
 
 

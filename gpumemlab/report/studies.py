@@ -205,6 +205,3 @@ def part_of(finding: str, quantity: str) -> str | None:
 
 def finding_name(name: str) -> str:
     return ": ".join(PLAIN_NAMES.get(part) or heading(part) for part in name.split("."))
-
-
-finding_text = cell
