@@ -168,7 +168,8 @@ class _Loader(Composer, yaml.CSafeLoader):
         return str(self.construct_scalar(node)).replace(_HIDDEN_COMMA, ",")
 
     def items(self, node: yaml.SequenceNode) -> list[Any]:
-        items = [item for item in self.construct_sequence(node) if item is not None]
+        written = [item for item in node.value if item.value != "" or item.style]  # a bare dash is no item
+        items = list(map(self.construct_object, written))
         unquoted = [item.value for item in node.value if isinstance(item, yaml.ScalarNode) and not item.style]
         if not node.flow_style or _HIDDEN_COMMA not in "".join(unquoted):
             return items
