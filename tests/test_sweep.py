@@ -195,7 +195,7 @@ def test_a_client_of_your_own_runs_the_sweep_and_stays_open(tmp_path, launch, sc
 
 @posix
 def test_a_frozen_worker_fails_its_run(tmp_path, launch, scheduler, monkeypatch):
-    monkeypatch.setattr("gpumemlab.batch.remote.ANSWER_SECONDS", 5)
+    monkeypatch.setattr("gpumemlab.batch.cluster.ANSWER_SECONDS", 5)
     (tmp_path / "sweep.yml").write_text("devices: sim:h100\n" + SLOW.replace("{experiment: multi-gpu}, ", ""))
     worker = launch("worker", scheduler.address)
     with ThreadPoolExecutor() as pool:

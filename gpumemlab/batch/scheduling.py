@@ -22,7 +22,7 @@ MOST_KERNELS = 8
 
 
 class Machine:
-    """This machine, as the place where jobs run. `remote.Cluster` puts Dask's workers in its stead."""
+    """This machine, as the place where jobs run. `cluster.Cluster` puts Dask's workers in its stead."""
 
     kernels = min(max(2, os.cpu_count() or 2), MOST_KERNELS)  # how many can work side by side
 

@@ -111,12 +111,11 @@ class Sweep(Answer):
     interrupted: bool = False
 
     def __post_init__(self) -> None:
-        counts = Counter(run["status"] for run in self.runs)
+        self._counts = counts = Counter(run["status"] for run in self.runs)
         self.ok, self.partial, self.failed, self.skipped, self.reused = (counts[status] for status in COUNTED)
 
     def verdict(self) -> list[str]:
-        counts = Counter(run["status"] for run in self.runs)
-        line = ", ".join(f"{count:,} {status}" for status, count in counts.items()) + "."
+        line = ", ".join(f"{count:,} {status}" for status, count in self._counts.items()) + "."
         return [line, f"Report:  {self.report}", f"To mail: {self.standalone}"] if self.report else [line]
 
     def tables(self) -> list[Table]:
@@ -152,8 +151,7 @@ def sweep(
     with ExitStack() as stack:
         machine = Machine()
         if client or scheduler:
-            from ..batch.cluster import connect
-            from ..batch.remote import Cluster
+            from ..batch.cluster import Cluster, connect  # Dask takes a second to import
 
             machine = Cluster(client or stack.enter_context(connect(str(scheduler), tls)), grid.needs_gpus)
         jobs = grid.jobs(machine.gpus() if grid.needs_gpus else [])
