@@ -18,7 +18,7 @@ SETUP = 'device = "auto"\nout = "results"\n'
 
 def test_it_runs_and_its_page_names_no_folder(tmp_path):
     (tmp_path / "neighbour.py").write_text("FACTOR = 3")
-    extra = "import os, neighbour\nprint(os.getcwd(), out, 'before / after', neighbour.FACTOR * 1111)"
+    extra = "import os, neighbour\nprint(os.getcwd(), out)\nprint('before / after', neighbour.FACTOR * 1111)"
     path = write_notebook(tmp_path / "My Idea.ipynb", *MINE, extra)
     done = cli("run", path, "-p", "Size", "1 KiB", "--device", "sim:h100", "--out", tmp_path / "results", "--json")
     assert done.json["experiments"]["my-idea"]["findings"] == {"cost_bytes": 10 << 20}, done.stderr
@@ -51,7 +51,7 @@ def test_an_edited_copy_runs_as_edited(tmp_path):
     nbformat.write(notebook, tmp_path / "multi-gpu.ipynb")
     found = cli("run", "multi-gpu.ipynb", "--json", cwd=tmp_path).json["experiments"]["multi-gpu"]
     assert found["findings"] == {"independent": False, "devices": 2, "devices-2": "mine"}
-    assert "10 MiB allocated" in found["summary"][0]
+    assert list(gpumemlab.load_results(tmp_path / "results")["runs"]["parameters.size"]) == ["10 MiB"]
 
 
 def test_what_goes_wrong_in_it_is_its_status(tmp_path):
