@@ -85,7 +85,7 @@ def test_mirroring_is_seen_between_a_profile_and_a_run(tmp_path):
 def test_what_counts_as_drift(tmp_path, name, value, drift):
     found = compare(profile(tmp_path / "a.json"), profile(tmp_path / "b.json", **{name: value}))
     assert [row["name"] for row in found.differences] == ([name] if drift else [])
-    assert found.passed != drift and "16 MiB for the context" in repr(found)
+    assert found.passed != drift and "16 MiB" in found.tolerances[0]
 
 
 def test_the_command_keeps_its_json(tmp_path):

@@ -38,10 +38,12 @@ def test_two_axes_give_a_panel_for_each_value_and_a_line_for_each_gpu(tmp_path):
     assert lines(curve.plot("page_bytes"))[0][0] == [4096] * 3
 
 
-def test_both_ends_of_an_axis_are_labelled(tmp_path):
-    for n in 400, 1_000_000, 3_000_000:
+def test_values_near_and_far_are_evenly_spaced(tmp_path):
+    for n in 0, 1_000_000, 1_000_001:
         save(tmp_path, parameters={"n": n}, findings={"x": n})
-    assert list(gpumemlab.curves(tmp_path)["mine"].plot().axes[0].get_xticks()) == [400, 3_000_000]
+    (ax,) = gpumemlab.curves(tmp_path)["mine"].plot().axes
+    first, middle, last = (ax.transData.transform((n, 0))[0] for n in ax.get_xticks())
+    assert middle - first == pytest.approx(last - middle) and last > first
 
 
 def test_the_table_has_a_row_for_each_gpu_and_setting(tmp_path):

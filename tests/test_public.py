@@ -82,6 +82,7 @@ def test_other_text_stays(text):
 def test_a_path_keeps_its_files_name_and_namesakes_stay_apart():
     first, second = Scrubber().data(["/a/in.csv", "read /b/in.csv at 3 GiB/s"])
     assert first.endswith("/in.csv") and second.endswith("/in.csv at 3 GiB/s") and first not in second
+    assert Scrubber().text("/a/b took 3333 B").endswith("] took 3333 B")
 
 
 def test_no_file_of_a_site_has_a_folder_or_a_secret(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from .studies import Study, finding_name, is_number, part_of
 
 
 class Axis:
-    """A parameter that varies. Values that are not all distinct numbers or sizes are evenly spaced."""
+    """A parameter that varies. Its values are placed by their size, or by their order if they are words."""
 
     def __init__(self, study: Study, name: str) -> None:
         self.name = name

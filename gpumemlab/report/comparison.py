@@ -25,6 +25,8 @@ def compare(a: str | Path, b: str | Path) -> Comparison:
 
 
 class Comparison(Answer):
+    tolerances = tuple(tolerance.statement for tolerance in TOLERANCES)
+
     def __init__(self, side_a: list[Gpu], side_b: list[Gpu]) -> None:
         self.pairs = _pair_up(side_a, side_b)
         self._is_fleet = len(side_a) + len(side_b) > 2
@@ -35,12 +37,10 @@ class Comparison(Answer):
             gpu = {"gpu": (pair.b if len(side_b) > 1 else pair.a).name} if self._is_fleet else {}
             self.differences += [gpu | row for row in pair.differences]
             names = {"a": pair.a.name, "b": pair.b.name, "paired_by": pair.paired_by}
-            self.gpus.append(names | {"compared": len(pair.tolerances), "outcome": pair.outcome})
+            self.gpus.append(names | {"compared": len(pair.compared), "outcome": pair.outcome})
         self.compared = sum(row["compared"] for row in self.gpus)
         self.drift = bool(self.differences)
         self.passed = all(pair.outcome == "steady" for pair in self.pairs)
-        used = {tolerance for pair in self.pairs for tolerance in pair.tolerances.values()}
-        self.tolerances = [tolerance.statement for tolerance in TOLERANCES if tolerance in used]
 
         notes = Counter(note for pair in self.pairs for note in pair.notes).items()
         self.notes = [f"On {counted(gpus, 'GPU')}: {note}" if self._is_fleet else note for note, gpus in notes]
@@ -68,8 +68,7 @@ class Comparison(Answer):
         return [moved, Table(self.gpus if self._is_fleet else [], "GPUs", most=MOST_ROWS)]
 
     def caveats(self) -> list[str]:
-        tolerances = f"Tolerance: {'; '.join(self.tolerances)}. Every other figure must be equal."
-        return [*self.notes, tolerances] if self.tolerances else self.notes
+        return [*self.notes, "Figures that vary from run to run have a tolerance, which --json gives."]
 
     def to_dict(self) -> dict[str, Any]:
         shown = ("differences", "notes", "compared", "drift", "passed", "tolerances", "gpus")
@@ -87,7 +86,7 @@ def _readable(difference: Row) -> Row:
 def _pair_up(side_a: list[Gpu], side_b: list[Gpu]) -> list[Pair]:
     """Pair GPUs by UUID, or else by model. One GPU on each side is a pair whatever it is."""
     if len(side_a) == len(side_b) == 1:
-        return [Pair(*side_a, *side_b, "being the only one")]
+        return [Pair(side_a[0], side_b[0], "being the only one")]
     if len(side_b) == 1 and not side_b[0].records:  # a lone profile stands for every GPU of its model
         return [Pair(a, side_b[0], "model") for a in side_a if a.model == side_b[0].model]
     by_uuid = {a.uuid: a for a in side_a if a.uuid}

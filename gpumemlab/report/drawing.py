@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
     from ..plots.style import Picture
 
-WIDTH, PANEL_HEIGHT, MARGINS_HEIGHT, TEXT_LINE_HEIGHT = 5.2, 1.5, 2.3, 0.19  # in inches
+WIDTH, PANEL_HEIGHT, MARGINS_HEIGHT, TEXT_LINE_HEIGHT = 5.2, 1.5, 2.6, 0.19  # in inches
 TITLE_COLUMNS, SMALL_COLUMNS, TICK_COLUMNS = 48, 60, 24
 MOST_PANELS = 6
-MOST_TICKS = 6
+MOST_TICKS = 12
 MOST_SEPARATE_GPUS = 4  # beyond this, GPUs with the same figures share a line
 LOG_RATIO = 32  # figures that lie further apart get a logarithmic scale
 MISSING = Point(math.nan, math.nan, math.nan)  # which breaks the line
@@ -31,7 +31,7 @@ def draw(chart: Chart, most_panels: int = MOST_PANELS) -> Picture:
     from ..plots.style import Picture
 
     every_panel = list(_panels(chart).items())
-    panels = dict(every_panel[:: math.ceil(len(every_panel) / most_panels)])
+    panels = dict(_at_most(most_panels, every_panel))
     colours = colours_for(label for lines in panels.values() for label in lines)
     labels = [_wrapped(label) for label in colours]
     notes = _notes(chart, f"{len(panels)} of {len(every_panel)} panels" if len(panels) < len(every_panel) else "")
@@ -79,7 +79,7 @@ def _gpu_names(chart: Chart) -> dict[Gpu, str]:
 
 
 def _notes(chart: Chart, left_out: str) -> str:
-    """Say what all the runs share, and what the lines are."""
+    """Say what all the runs share, and what is left out."""
     run = chart.axis.swept[0]
     varying = [axis.name for axis in (chart.axis, *chart.others)]
     fixed = run.described(name for name in run.values if name not in varying)
@@ -116,30 +116,26 @@ def _draw_line(ax: Axes, chart: Chart, line: Line, style: dict[str, Any]) -> Any
     return ax.plot(places, medians, linestyle=linestyle, fillstyle="none", clip_on=False, in_layout=False, **style)[0]
 
 
-def _needs_log(low: float, high: float) -> bool:
-    return low > 0 and high / low >= LOG_RATIO
-
-
 def _x_scale(ax: Axes, axis: Axis) -> None:
-    """Put ticks on the swept values: the first, the last, and as many between as have space."""
-    log = _needs_log(axis.places[0], axis.places[-1])
-    spots = [math.log(place) for place in axis.places] if log else axis.places
-    minimum_gap = (spots[-1] - spots[0]) / MOST_TICKS if axis.numeric else 0
-    ticks, last_spot = [], -math.inf
-    for place, spot in zip(axis.places, spots, strict=True):
-        if min(spot - last_spot, spots[-1] - spot) >= minimum_gap or spot == spots[-1]:
-            ticks.append(place)
-            last_spot = spot
-    ax.update_datalim([(place, 1) for place in ticks])  # a panel may have no figure at either end
-    ax.set(xscale="log" if log else "linear", xlabel=heading(axis.name))
-    slant = {} if axis.numeric else {"rotation": 30, "ha": "right"}
-    ax.set_xticks(ticks, [axis.labels[place][:TICK_COLUMNS] for place in ticks], **slant)
+    """Space the swept values evenly. That suits steps and doublings alike, and shows 0, or 1 MiB + 1 B beside 1 MiB."""
+    from numpy import interp
+
+    places, steps = axis.places, range(len(axis.places))
+    ax.set_xscale("function", functions=(lambda x: interp(x, places, steps), lambda x: interp(x, steps, places)))
+    ticks = _at_most(MOST_TICKS if axis.numeric else len(places), places)
+    ax.set_xticks(ticks, [axis.labels[place][:TICK_COLUMNS] for place in ticks], rotation=30, ha="right")
+    ax.set(xlim=(places[0], places[-1]), xlabel=heading(axis.name))
+    ax.spines["left"].set_position(("outward", 10))
+
+
+def _at_most(most: int, items: list[Any]) -> list[Any]:
+    return items[:: math.ceil(len(items) / most)]
 
 
 def _y_scale(ax: Axes, chart: Chart) -> None:
     """Give every panel the same scale."""
     low, high = min(point.low for point in chart.points), max(point.high for point in chart.points)
-    log = _needs_log(low, high)
+    log = low > 0 and high / low >= LOG_RATIO
     if log:
         ax.set(yscale="log", ylim=(low / 1.5, high * 1.5))
     else:

@@ -54,14 +54,10 @@ class Overview:
         self.runs = [run for run in study.headline.values() if run.record.has_findings]
         self.without_findings = [run for run in study.headline.values() if not run.record.has_findings]
         self.one_setting = len({run.setting for run in self.runs}) == 1
-        self.verdicts = grouped(self.agreeing(lambda run: run.verdict), lambda alike: alike[0].verdict)
-        self.columns = self.agreeing(lambda run: repr([(name, cell(name, x)) for name, x in run.findings.items()]))
         self.findings = dict.fromkeys(name for run in self.runs for name in run.findings)
-
-    def agreeing(self, outcome: Callable[[Run], str]) -> list[list[Run]]:
-        """Group the runs of one origin and setting that found the same: measured ones first, then the most common."""
-        groups = grouped(self.runs, lambda run: (run.gpu.origin, run.setting, run.record.status, outcome(run)))
-        return sorted(groups.values(), key=lambda alike: (alike[0].gpu.origin, -len(alike)))
+        # The runs that agree: measured ones first, then the most common.
+        self.columns = sorted(grouped(self.runs, _as_shown).values(), key=lambda runs: (runs[0].gpu.origin, -len(runs)))
+        self.verdicts = grouped(self.columns, lambda runs: runs[0].verdict)
 
     def overlay(self, copies: Path) -> Picture | None:
         """Draw the GPUs in one plot. Of those whose findings agree, it has the first."""
@@ -71,6 +67,11 @@ class Overview:
 
         runs = [(run.gpu.name, read_bundle(copies / run.record.id)) for run, *_ in self.columns]
         return overlay(self.study.name, runs, OVERLAID_ALLOCATORS)
+
+
+def _as_shown(run: Run) -> object:
+    figures = tuple((name, cell(name, value)) for name, value in run.findings.items())
+    return run.gpu.origin, run.setting, run.record.status, run.verdict, figures
 
 
 def _profile_gaps(gpu: Gpu) -> list[str]:

@@ -59,7 +59,6 @@ TOLERANCES = [  # the first that matches counts
     Tolerance(0.01, "1 point for the share that a sizing strategy uses", ("buffer-sizing.*.share_used",)),
     Tolerance(2, "2 for its failed attempts", ("buffer-sizing.*.failed_attempts",)),
 ]
-EXACT = Tolerance(0, "", ())
 
 
 class Pair:
@@ -73,18 +72,18 @@ class Pair:
         blank = on_both & {_label(run) for run in runs if not run.record.has_findings}
         in_a, in_b = _figures(a, runs, blank), _figures(b, runs, blank)
 
-        self.tolerances = {name: _tolerance(name) for name in in_a if name in in_b}  # of each compared figure
+        self.compared = [name for name in in_a if name in in_b]
         free_moved = abs(a.profile.free_bytes - b.profile.free_bytes) if a.profile and b.profile else 0
-        self.differences: list[Row] = []
-        for name, tolerance in self.tolerances.items():
-            allowed = tolerance.amount + (free_moved if tolerance.names is LARGEST_BLOCK else 0)
-            if not _agree(in_a[name], in_b[name], allowed):
-                self.differences.append({"name": name, "a": in_a[name], "b": in_b[name]})
+        self.differences: list[Row] = [
+            {"name": name, "a": in_a[name], "b": in_b[name]}
+            for name in self.compared
+            if not _agree(in_a[name], in_b[name], _allowed(name, free_moved))
+        ]
 
         # Finding no drift means something only if most of the smaller side was compared, and most runs went well.
         only = {"A": sorted(in_a.keys() - in_b.keys()), "B": sorted(in_b.keys() - in_a.keys())}
         fewer, more = sorted(map(len, only.values()))
-        telling = len(self.tolerances.keys() - BASICS) - len(blank)
+        telling = len(set(self.compared) - BASICS) - len(blank)
         is_enough = telling >= max(1, fewer, min(more, PLENTY)) and 2 * len(blank) <= len(on_both)
         self.outcome = "steady" if is_enough else "cannot tell"
         if self.differences:
@@ -143,9 +142,13 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _tolerance(name: str) -> Tolerance:
+def _allowed(name: str, free_moved: int) -> float:
+    """How far a figure may move."""
     without_setting = re.sub(r"\[.*\]", "", name)
-    return next((each for each in TOLERANCES if _matches(without_setting, each.names)), EXACT)
+    for amount, _, names in TOLERANCES:
+        if _matches(without_setting, names):
+            return amount + free_moved if names is LARGEST_BLOCK else amount
+    return 0
 
 
 def _agree(a: Any, b: Any, allowed: float) -> bool:

@@ -21,7 +21,8 @@ SHORTEST_SECRET = 8
 NAME = r"""[^\s/\\'"`<>|*?,;:&]+"""  # of a file or folder
 FOLDER = rf"(?:[\w()-]+ ){{0,3}}{NAME}[/\\]+"  # with its slash; it may be a few words, as `My Documents` is
 ROOT = rf"(?:/(?={FOLDER})|~/|[A-Za-z]:[/\\]+|\\\\+(?={FOLDER}))"  # /a/, ~/, C:\ or \\host\
-QUOTED_PATH = rf"""(?:^|(?<=['"])){ROOT}[^'"<>\n]*(?=['"]|$)"""  # or a whole value: either may hold any character
+WHOLE_VALUE = r"^(?!.* [\d/])"  # but not a sentence that starts with a path and goes on to a figure or another path
+QUOTED_PATH = rf"""(?:{WHOLE_VALUE}|(?<=['"])){ROOT}[^'"<>\n]*(?=['"]|$)"""  # these may hold any character
 BARE_PATH = rf"(?<![…<)}}\]/\\.]){ROOT}(?:{FOLDER})*(?:{NAME}(?<![.)]))?"  # but not </b>, (a)/b/c or ../a/b
 ADDRESS = r"""\w+://[^\s'"<>,]+"""
 WEB_PAGE = r"""https?://[\w.-]+\.[a-z]+(?![\w.-]*[:@])[^\s'"<>?@]*+(?!@)"""  # with no port or password
