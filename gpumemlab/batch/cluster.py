@@ -102,6 +102,8 @@ def serve_workers(address: str, tls: Tls, port: int = 0) -> None:
     gpus = visible_gpus()
     for gpu in gpus:
         require_cupy(gpu)
+    # Dask would log each of the client's checks that the worker still answers.
+    logging.getLogger("distributed.worker").addFilter(lambda record: "out-of-band" not in str(record.msg))
     worker = partial(
         Worker,
         scheduler.address,
