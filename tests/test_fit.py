@@ -140,6 +140,16 @@ def test_a_leak_is_named(monkeypatch):
     assert f"kept {2 * len(kept)} MiB" in repr(found)
 
 
+def test_a_cache_that_never_settles_is_left_some_memory(monkeypatch):
+    process, kept = Process(monkeypatch), []
+
+    def job(n):
+        kept.append(process.tensor(512))
+        process.tensor(n * MiB)
+
+    assert 0.93 * 8192 < fit(job).n <= 0.95 * 8192
+
+
 def test_a_shared_gpu_is_not_filled(monkeypatch):
     process = Process(monkeypatch)
     process.gpu.others[7] = GiB

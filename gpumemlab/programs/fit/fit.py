@@ -162,5 +162,5 @@ def _fills_memory(trials: Trials) -> tuple[int, bool]:
     earlier = [(size, other) for size, other in growths if 2 * first < other < growth and size < n]
     smaller, smaller_growth = earlier[-1] if earlier else (0, 0)
     full = n + (trials.available_bytes - base - growth) * (n - smaller) / (growth - smaller_growth)
-    aim = 0.98 if trials.trains else 0.996  # the rest is lost to fragmentation and to whole pages
+    aim = 0.97 if trials.trains else 0.996  # the rest is lost to fragmentation and to whole pages
     return max(1, int(aim * full)), full < REACH * n and bool(earlier or first < growth / 25)

@@ -27,6 +27,7 @@ from ..errors.recognise import is_out_of_memory
 from .saved_state import SavedState
 
 FEWEST_RUNS, MOST_RUNS = 3, 10  # in a row, to show that a size lasts
+SPARE_SHARE = 0.05  # of the memory that is free between runs
 MOST_CALLS = 64  # in one run, to reach an optimizer's step
 
 
@@ -50,7 +51,7 @@ class Trials:
         self._job, self._named_ordinal, self._allow_fill, self._quiet = job, ordinal, allow_fill, quiet
         self._saved = SavedState()
         self._calls = MOST_CALLS if self._saved.has_optimizer else 1
-        self._verdicts: dict[int, bool] = {}  # whether n lasts, where that is known
+        self._verdicts: dict[tuple[int, int], bool] = {}  # by n and runs
         self._first_groups: WeakKeyDictionary[Any, list[dict[str, Any]]] = WeakKeyDictionary()  # by optimizer
         self.tries: list[Try] = []
         self.trains = self._stepped = False  # whether the job has stepped an optimizer: ever, and in this run
@@ -67,8 +68,8 @@ class Trials:
 
     def passes(self, n: int, runs: int = MOST_RUNS) -> bool:
         """Whether the job runs that many times in a row at n, or until it is clear that it would."""
-        if n in self._verdicts:
-            return self._verdicts[n]
+        if (n, runs) in self._verdicts:
+            return self._verdicts[n, runs]
         if self._ordinal is not None and not self._allow_fill:
             require_alone(visible_gpus()[self._ordinal])
         try:
@@ -78,9 +79,13 @@ class Trials:
         self.tries.append(tried)
         if not self._quiet:
             print(f"try {len(self.tries)}: {tried}", file=sys.stderr)
-        if runs == MOST_RUNS or not tried.fits:
-            self._verdicts[n] = tried.fits
-        return tried.fits
+        # A cache that never settles fails by chance in a nearly full memory, though it ran this time.
+        spare = SPARE_SHARE * (self.available_bytes - self.resting_bytes)
+        is_lucky = tried.runs == MOST_RUNS and tried.peak_bytes and tried.peak_bytes + spare > self.available_bytes
+        self._verdicts[n, runs] = tried.fits and not is_lucky
+        if not tried.fits:
+            self._verdicts[n, MOST_RUNS] = False
+        return self._verdicts[n, runs]
 
     def _try(self, n: int, runs: int) -> Try:
         began, peak = time.perf_counter(), 0

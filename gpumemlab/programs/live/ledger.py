@@ -83,7 +83,7 @@ def _processes(gpu: DeviceInfo, usage: nvml.Usage, context: dict[str, int], note
         parts["this context"] = profile.context_bytes - profile.launch.default_stack_bytes * context["threads"]
     elif own_bytes is not None:
         parts["this context"] = own_bytes - sum(own_parts.values())
-        notes.append("The context includes allocations outside the pools; `gpumemlab run` on an idle GPU parts them.")
+        notes.append("The context includes allocations outside the pools. `gpumemlab run` on an idle GPU splits them.")
     return parts | own_parts
 
 
