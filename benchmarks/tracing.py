@@ -39,9 +39,11 @@ WORKLOADS = {
     "10,000 blocks, 5,000 kernels": ["10000", "500"],
     "100,000 blocks, no kernel": ["100000", "0"],
 }
-# For each batch size that it reads, it prints the median time of ten steps.
+# For each batch size that it reads, it prints the median time of seven steps.
 JOB = """
 import statistics, sys, time, torch
+if sys.argv[1:]:
+    torch.cuda.memory._record_memory_history(stacks="python", max_entries=500_000)
 model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(512, 8, batch_first=True), 12).cuda()
 optimizer = torch.optim.AdamW(model.parameters())
 def step(tokens):
@@ -55,16 +57,17 @@ def step(tokens):
     return time.perf_counter() - start
 for batch in sys.stdin:
     tokens = torch.randn(int(batch), 256, 512, device="cuda")
-    print(statistics.median(step(tokens) for _ in range(10)), flush=True)
+    print(statistics.median(step(tokens) for _ in range(7)), flush=True)
 """
 BATCHES = {"a step that keeps the GPU busy": 128, "a step that waits for Python": 2}
 
 
 def training(folder: str, repeats: int) -> None:
-    """The two jobs take turns, so that a drift in the machine's speed slows both."""
+    """The jobs take turns, so that a drift in the machine's speed slows them all."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     command = [sys.executable, "-c", JOB]
-    jobs = [subprocess.Popen([*prefix, *command], cwd=folder, text=True, **pipes) for prefix in ([], TRACE)]
+    commands = command, [*TRACE, *command], [*command, "with its own history"]
+    jobs = [subprocess.Popen(each, cwd=folder, text=True, **pipes) for each in commands]
 
     def step_seconds(job: subprocess.Popen, batch: int) -> float:
         print(batch, file=job.stdin, flush=True)
@@ -72,12 +75,13 @@ def training(folder: str, repeats: int) -> None:
 
     for name, batch in BATCHES.items():
         turns = [[step_seconds(job, batch) for job in jobs] for _ in range(repeats)]
-        alone, traced = map(statistics.median, zip(*turns, strict=True))
-        print(
-            f"{name}: {alone * 1e3:.1f} ms alone, {traced * 1e3:.1f} ms traced ({traced / alone - 1:+.1%})", flush=True
-        )
+        alone, traced, recorded = map(statistics.median, zip(*turns, strict=True))
+        added = f"trace adds {traced / alone - 1:.1%}, PyTorch's own history {recorded / alone - 1:.1%}"
+        print(f"{name}: {alone * 1e3:.1f} ms alone; {added}", flush=True)
     for job in jobs:
-        job.communicate()
+        job.stdin.close()
+    for job in jobs:
+        job.wait()
 
 
 def seconds(command: list[str], folder: str) -> float:

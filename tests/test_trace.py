@@ -198,6 +198,18 @@ def test_a_program_with_no_allocation_has_an_account_and_its_failed_launch_leads
     assert "Out of memory" in first_line and "deep at app.c:10" in first_line
 
 
+@pytest.mark.parametrize(
+    ("look_up", "where"), [('cuModuleGetFunction(0, 0, "deep");', "deep at app.c:11"), ("", "app.c:12")]
+)
+def test_a_kernel_that_first_runs_after_thousands_of_launches_is_billed_too(build, look_up, where):
+    body = f"""for (int i = 0; i < 3000; i++) cudaLaunchStandIn("_Z5quietv", 0, 0, 0);
+    {look_up} cudaLaunchStandIn("_Z4deepv", 0, 3072, 0);
+    cuMemAlloc(&a, 2 << 20);"""
+    traced = gpumemlab.trace(build(body))
+    assert account(traced) == {"context": CONTEXT_BYTES, "stacks": 16 * MiB, "allocations": 2 * MiB}
+    assert places(traced)["stacks"] == where
+
+
 def test_only_pools_on_a_gpu_count_as_its_memory(build):
     body = """CUmemoryPool host, managed; cuDevicePrimaryCtxRetain(0, 1);
     cuMemPoolCreate(&host, &(CUmemPoolProps){CU_MEM_ALLOCATION_TYPE_PINNED, .location = {CU_MEM_LOCATION_TYPE_HOST_NUMA}});

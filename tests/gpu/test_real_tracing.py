@@ -73,7 +73,7 @@ def test_every_planted_fault_is_named_at_its_line(built, tmp_path):
         PLANTED["refused"]
     }
 
-    found = gpumemlab.cost(tmp_path / "faults.csv").to_dict()
+    found = gpumemlab.cost(tmp_path / "faults.csv", device="sim:h100").to_dict()
     leaks = {PLANTED[name] for name in ("table", "pitched", "async", "plan")}
     assert {row["where"] for row in found["never_freed"]} == leaks
     assert [(row["where"], row["size_bytes"]) for row in found["refused"]] == [(PLANTED["refused"], 1 << 40)]
@@ -117,7 +117,7 @@ def traced_together(commands, folder):
 
 
 def checked_account(name, done):
-    found = gpumemlab.cost(done.files)
+    found = gpumemlab.cost(done.files, device="sim:h100" if done.files[0].suffix == ".csv" else None)
     print(name, done.true_peak / MiB, found.process_peak_bytes / MiB, {k: v / MiB for k, v in found.account.items()})
     assert abs(found.process_peak_bytes - done.true_peak) <= max(16 * MiB, 0.01 * done.true_peak), name
     assert abs(found.account.get("unexplained", 0)) < 0.02 * done.true_peak, name
@@ -127,9 +127,9 @@ def checked_account(name, done):
 
 @needs_nvcc
 def test_memory_that_no_allocation_shows_is_billed_to_its_cause(built, tmp_path):
-    gpu = gpumemlab.profile()
     expected = {
         "stack": ("stacks", 1024 * MiB, "deep"),
+        "late": ("stacks", 1024 * MiB, "deep"),
         "heap": ("heap", 2048 * MiB, "inner"),
         "globals": ("modules", 256 * MiB, "touch"),
         "texture": ("arrays", 1024 * MiB, "hidden-memory.cu"),
@@ -137,8 +137,8 @@ def test_memory_that_no_allocation_shows_is_billed_to_its_cause(built, tmp_path)
         "reset": ("allocations", 1024 * MiB, "hidden-memory.cu"),
         "threads": ("allocations", 28 * MiB, "hidden-memory.cu"),
     }
-    if gpu.total_bytes < 20 << 30:
-        del expected["stack"]
+    if gpumemlab.profile().total_bytes < 40 << 30:
+        del expected["stack"], expected["late"]
     commands = {name: [built / "hidden", name] for name in expected} | {"thrust": [built / "faults"]}
     runs = traced_together(commands, tmp_path)
     accounts = {name: checked_account(name, done) for name, done in runs.items()}
@@ -154,7 +154,7 @@ def library(case, *options):
 
 
 def test_python_libraries_are_accounted_for(tmp_path):
-    needs = {"cufft": "cupy", "cusolver": "cupy", "numba": "numba", "jax": "jax"}
+    needs = {"cufft": "cupy", "cusolver": "cupy", "numba": "numba", "jax": "jax", "own_context": "ctypes"}
     runs = traced_together({name: library(name) for name in needs if find_spec(needs[name])}, tmp_path)
     for name, done in runs.items():
         found = checked_account(name, done)

@@ -33,7 +33,7 @@ static const char *NAMES[CUPTI_DRIVER_TRACE_CBID_SIZE] = {
     NAMED(cuMemCreate), NAMED(cuMemRelease), NAMED(cuMemMap), NAMED(cuMemUnmap), NAMED(cuMemRetainAllocationHandle),
     NAMED(cuDevicePrimaryCtxRetain), NAMED(cuDevicePrimaryCtxReset_v2), NAMED(cuCtxSetLimit), NAMED(cuLaunchKernel),
     NAMED(cuArrayCreate_v2), NAMED(cuArrayDestroy), NAMED(cuStreamCreate), NAMED(cuGraphAddNode_v2), NAMED(cuGraphLaunch),
-    NAMED(cuMemcpyHtoD_v2),
+    NAMED(cuMemcpyHtoD_v2), NAMED(cuModuleGetFunction),
 };
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *subscriber, CUpti_CallbackFunc function, void *data) {
@@ -218,7 +218,12 @@ static CUresult launch(size_t module_bytes, size_t stack_bytes, int calls_malloc
         tell_resource(CUPTI_CBID_RESOURCE_MODULE_LOADED);
     }
     if (calls_malloc && !gpus[current].has_heap++) hide(gpus[current].heap_limit);
+    if (stack_bytes > gpus[current].stack_limit) usleep(1000);
     return stack_bytes > gpus[current].stack_limit ? set_limit(CU_LIMIT_STACK_SIZE, stack_bytes) : CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *name) {
+    TRACED(cuModuleGetFunction, CUDA_SUCCESS, kernel, module, name);
 }
 
 /* cuLaunchKernel, for a kernel with these needs. */

@@ -26,7 +26,7 @@
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 #define FIND(library, function) (function = dlsym(library, #function))
 
-/* ---- The little of CUPTI's, the driver's, NVML's and Python's ABI that is needed, so that building takes no header. */
+/* ---- What is needed of CUPTI's, the driver's, NVML's and Python's ABI, so that building takes no header. */
 
 enum { DRIVER_DOMAIN = 1, RESOURCE_DOMAIN = 3, API_ENTER = 0, CUPTI_IS_TAKEN = 39 };
 enum { CONTEXT_CREATED = 1, CONTEXT_DESTROY_STARTING = 2, MODULE_LOADED = 6, GRAPHNODE_CREATED = 13 };
@@ -144,7 +144,7 @@ static void print_attribute(FILE *text, void *code, char *name) {
     Py_DecRef(value);
 }
 
-/* Needs the GIL. No Python code runs here, and the collector is off, so none of the program's finalizers runs either. */
+/* Needs the GIL. No Python code runs here, and the collector is off, so no finalizer of the program runs either. */
 static char *python_frames(void *thread) {
     char *frames = NULL;
     size_t length;
@@ -281,6 +281,7 @@ static struct gpu {
     unsigned pid;              /* this process's, as NVML knows it; 0 while it is not measured */
     uint64_t used, free;       /* at the last reading: by this process, and on the whole GPU */
 } gpus[MOST_GPUS];
+static _Atomic int64_t last_reading;
 static pthread_mutex_t measuring = PTHREAD_MUTEX_INITIALIZER;
 
 static int list_processes(struct gpu *gpu, struct processes *list) {
@@ -310,7 +311,10 @@ static void *ask_for_gpus(void *unused) {
     for (int ordinal = 0; ordinal < MOST_GPUS && !cuDeviceGetUuid_v2(bytes, ordinal); ordinal++) {
         struct gpu *gpu = &gpus[ordinal];
         char uuid[48] = "GPU", *end = uuid + 3;
-        for (int i = 0; i < 16; i++) end += sprintf(end, i == 0 || (i >= 4 && i <= 10 && i % 2 == 0) ? "-%02x" : "%02x", bytes[i]);
+        for (int i = 0; i < 16; i++) {
+            int starts_a_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
+            end += sprintf(end, starts_a_group ? "-%02x" : "%02x", bytes[i]);
+        }
         if (has_nvml && !nvmlDeviceGetHandleByUUID(uuid, &gpu->nvml)) {
             struct processes *earlier = malloc(sizeof *earlier);
             if (earlier && list_processes(gpu, earlier)) gpu->earlier = earlier;
@@ -364,13 +368,15 @@ static int64_t read_change(struct gpu *gpu) {
 /* Writes each GPU's change, and returns whether there was one. */
 static int measure(const char *call, const char *kernel, uint64_t handle) {
     int changed = 0;
+    last_reading = nanoseconds();
     for (int ordinal = 0; ordinal < MOST_GPUS; ordinal++) {
         if (!gpus[ordinal].pid) continue;
         pthread_mutex_lock(&measuring);
         int64_t change = read_change(&gpus[ordinal]);
         if (change < 0) write_line("measured\t%d\t%ld\t%s\t%lu\t0\t\n", ordinal, change, call, handle);
         pthread_mutex_unlock(&measuring); /* before the stack, which may wait for the GIL */
-        if (change > 0) write_line("measured\t%d\t%ld\t%s\t%lu\t%lu\t%s\n", ordinal, change, call, handle, note_stack(), kernel);
+        if (change > 0)
+            write_line("measured\t%d\t%ld\t%s\t%lu\t%lu\t%s\n", ordinal, change, call, handle, note_stack(), kernel);
         changed |= change != 0;
     }
     return changed;
@@ -379,7 +385,7 @@ static int measure(const char *call, const char *kernel, uint64_t handle) {
 /* ---- The driver's calls. */
 
 enum kind {
-    IGNORED, OTHER, LAUNCH, NEW_ARRAY, END_OF_ARRAY, NEW_POOL, POOL_AT,
+    IGNORED, OTHER, LAUNCH, NEW_KERNEL, NEW_ARRAY, END_OF_ARRAY, NEW_POOL, POOL_AT,
     FREE, RELEASE, RETAIN, MAP, UNMAP,
     MALLOC, PITCHED, MANAGED, ASYNC, FROM_POOL, CREATE, /* the allocations come last */
 };
@@ -392,13 +398,18 @@ static const struct { char *pattern; enum kind kind; } KINDS[] = {
     {"cuMemRetainAllocationHandle", RETAIN}, {"cuMemMap", MAP}, {"cuMemUnmap", UNMAP},
     {"cuMemPoolCreate", NEW_POOL}, {"cuMemGet*MemPool", POOL_AT},
     {"cu*Array*Create*", NEW_ARRAY}, {"cu*ArrayDestroy", END_OF_ARRAY},
-    {"cuLaunch*Kernel*", LAUNCH},
+    {"cuLaunch*Kernel*", LAUNCH}, {"cuLibraryGetKernel", NEW_KERNEL}, {"cuModuleGetFunction", NEW_KERNEL},
     /* Frequent calls that take no memory, but for a module that they load, which CUPTI reports by itself. */
     {"cuInit", IGNORED}, {"cuCtxGet*", IGNORED}, {"cuCtx*Current*", IGNORED}, {"cuDevice*Get*", IGNORED},
     {"cuStreamGet*", IGNORED}, {"cuStreamIsCapturing*", IGNORED}, {"cu*Query*", IGNORED}, {"cuPointerGet*", IGNORED},
     {"cuGet*", IGNORED}, {"cuTensorMap*", IGNORED}, {"cuThreadExchange*", IGNORED}, {"cuKernelGetName", IGNORED},
-    {"cu*GetAttribute*", IGNORED}, {"cuOccupancy*", IGNORED}, {"cuEventRecord*", IGNORED}, {"cuStreamWaitEvent*", IGNORED},
+    {"cu*GetAttribute*", IGNORED}, {"cuOccupancy*", IGNORED}, {"cuEventRecord*", IGNORED},
+    {"cuStreamWaitEvent*", IGNORED},
     {"*", OTHER},
+};
+static const char *ALLOCATORS[] = {
+    [MALLOC] = "malloc", [PITCHED] = "malloc", [MANAGED] = "managed", [ASYNC] = "async", [FROM_POOL] = "async",
+    [CREATE] = "virtual",
 };
 static enum kind kinds[4096]; /* by CUPTI's number for the call */
 
@@ -406,7 +417,30 @@ static enum kind kinds[4096]; /* by CUPTI's number for the call */
 enum { QUICK_NANOSECONDS = 20000 };
 
 static atomic_int allocating; /* how many threads are inside an allocation */
-static __thread struct { int64_t start; const char *kernel; int made_a_graph_node; } current;
+static __thread struct { int64_t start; const char *kernel; int made_a_graph_node, ended_a_context; } current;
+
+/* A kernel takes memory only at its first launch, and CUPTI's callback slows every launch. So a long run of
+ * launches that took nothing turns theirs off, until the program looks up a new kernel or its memory changes. */
+enum { QUIET_LAUNCHES = 2000, GROWING_LAUNCH_NANOSECONDS = 500000 };
+static void *subscriber;
+static atomic_int quiet_launches, ignores_launches;
+
+static void watch_launches(int on) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    quiet_launches = 0;
+    if (ignores_launches != on || pthread_mutex_trylock(&lock)) return;
+    for (unsigned id = 0; id < COUNT(kinds); id++)
+        if (kinds[id] == LAUNCH) cuptiEnableCallback(on, subscriber, DRIVER_DOMAIN, id);
+    ignores_launches = !on;
+    pthread_mutex_unlock(&lock);
+}
+
+/* For every call but an allocation. While another thread allocates, a change is most likely its own. */
+static void measure_call(const char *name, const char *kernel, uint64_t handle, uint64_t context) {
+    if (allocating || !measure(name, kernel, handle)) return;
+    watch_launches(1);
+    if (context) start_asking(ask_for_limits, context);
+}
 
 static void write_pool(uint64_t handle, int type, struct location location) {
     write_line("pool\t%lu\t%d\t%d\t%d\n", handle, type, location.type, location.id);
@@ -424,7 +458,7 @@ static void write_allocation(enum kind kind, const struct call *call) {
         struct properties *properties = (struct properties *)arguments[2];
         write_pool(pool = pthread_self(), properties->type, properties->location);
     }
-    const char *allocator = kind == CREATE ? "virtual" : kind == MANAGED ? "managed" : kind >= ASYNC ? "async" : "malloc";
+    const char *allocator = ALLOCATORS[kind];
     uint64_t stack = note_stack();
     if (failed)
         write_line("failed\t%s\t%d\t%lu\t%lu\t%lu\t%lu\t%ld\n", allocator, ordinal, pool, size, stream, stack,
@@ -437,13 +471,18 @@ static void write_allocation(enum kind kind, const struct call *call) {
 static void before_call(enum kind kind, const struct call *call) {
     const uint64_t *arguments = call->arguments;
     finish_asking(); /* this call may end the context that it asks about */
+    if (ignores_launches && nanoseconds() - last_reading > GROWING_LAUNCH_NANOSECONDS) {
+        measure_call("cuLaunchKernel", "", 0, call->context); /* so that this call is not billed for one of those */
+        finish_asking();
+    }
+    if (kind == NEW_KERNEL) watch_launches(1);
     /* Written before the call, because after it another thread may be given the same address. */
     if (kind == FREE) write_line("free\t%lu\n", arguments[0]);
     if (kind == RELEASE) write_line("release\t%lu\n", arguments[0]);
     if (kind == UNMAP) write_line("unmap\t%lu\t%lu\n", arguments[0], arguments[1]);
     if (kind >= MALLOC) allocating++;
     current.kernel = kind == LAUNCH ? call->kernel : NULL;
-    current.made_a_graph_node = 0;
+    current.made_a_graph_node = current.ended_a_context = 0;
     current.start = nanoseconds();
 }
 
@@ -472,16 +511,19 @@ static void after_call(enum kind kind, const struct call *call) {
     }
     if (status == OUT_OF_MEMORY)
         write_line("failed_call\t%d\t%s\t%lu\t%s\n", gpu_of(call->context), call->name, note_stack(), kernel);
-    /* While another thread allocates, a change is most likely its own, and it will measure. */
-    int changed = took > QUICK_NANOSECONDS && !allocating && measure(call->name, kernel, handle);
-    if (changed && (kind == LAUNCH || kind == OTHER) && call->context) start_asking(ask_for_limits, call->context);
+    int may_change_limits = (kind == LAUNCH || kind == OTHER) && !current.ended_a_context;
+    if (took > QUICK_NANOSECONDS) measure_call(call->name, kernel, handle, may_change_limits ? call->context : 0);
+    if (kind == LAUNCH && ++quiet_launches > QUIET_LAUNCHES) watch_launches(0);
     current.kernel = NULL;
 }
 
 static void on_resource(uint32_t id, uint64_t context) {
     if (id == GRAPHNODE_CREATED) current.made_a_graph_node = 1;
     if (id == MODULE_LOADED && !allocating) measure("module", current.kernel ?: "", 0);
-    if (id == CONTEXT_DESTROY_STARTING) write_line("context_ends\t%lu\n", context);
+    if (id == CONTEXT_DESTROY_STARTING) {
+        current.ended_a_context = 1;
+        write_line("context_ends\t%lu\n", context);
+    }
     if (id == CONTEXT_CREATED) {
         pthread_mutex_lock(&measuring);
         find_own_pid(&gpus[gpu_of(context)]);
@@ -501,7 +543,6 @@ static void on_callback(void *unused, int domain, uint32_t id, const struct call
 
 /* ---- Starting and stopping. */
 
-static void *subscriber;
 static int has_left;
 
 /* CUPTI serves one tool at a time. sitecustomize.py calls this before the program's own profiler starts. */
@@ -552,10 +593,11 @@ int InitializeInjection(void) {
     /* A program that has loaded its own CUPTI must not get a second. */
     void *cupti = dlopen(basename(cupti_path), RTLD_LAZY | RTLD_NOLOAD) ?: dlopen(cupti_path, RTLD_LAZY);
     void *driver = cupti ? dlopen("libcuda.so.1", RTLD_LAZY) : NULL;
-    if (!driver || !FIND(cupti, cuptiSubscribe) || !FIND(cupti, cuptiUnsubscribe) || !FIND(cupti, cuptiEnableCallback) ||
-        !FIND(cupti, cuptiGetCallbackName) || !FIND(cupti, cuptiGetDeviceId) || !FIND(driver, cuInit) ||
-        !FIND(driver, cuDeviceGetUuid_v2) || !FIND(driver, cuDeviceGetAttribute) || !FIND(driver, cuCtxSetCurrent) ||
-        !FIND(driver, cuCtxGetLimit)) {
+    int found = driver && FIND(cupti, cuptiSubscribe) && FIND(cupti, cuptiUnsubscribe) &&
+                FIND(cupti, cuptiEnableCallback) && FIND(cupti, cuptiGetCallbackName) && FIND(cupti, cuptiGetDeviceId) &&
+                FIND(driver, cuInit) && FIND(driver, cuDeviceGetUuid_v2) && FIND(driver, cuDeviceGetAttribute) &&
+                FIND(driver, cuCtxSetCurrent) && FIND(driver, cuCtxGetLimit);
+    if (!found) {
         stop("unloadable");
         return 1;
     }

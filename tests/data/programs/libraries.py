@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import time
 
 
 def training():
@@ -102,6 +103,17 @@ def numba():
         add[1024, 256](cuda.device_array(1 << 22))
     cuda.synchronize()
     return kept
+
+
+def own_context():
+    """A context that is not the primary one, and its end."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    driver.cuInit(0)
+    for _ in range(2):
+        assert driver.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0
+        driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), 64 << 20)
+        time.sleep(0.1)
+        driver.cuCtxDestroy_v2(context)
 
 
 def jax():
