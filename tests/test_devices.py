@@ -10,10 +10,9 @@ import pytest
 from support import H100, all_gone, cli, family, posix, script, stand_in, wait_for
 
 import gpumemlab
-from gpumemlab.device import devices
+from gpumemlab.device import devices, lock
 from gpumemlab.device.allocators import process_groups
 from gpumemlab.device.devices import resolve
-from gpumemlab.device.lock import lock_file, locked
 from gpumemlab.device.nvml import Identity, Usage
 from gpumemlab.device.sharing import OwnProcesses
 from gpumemlab.device.workers import Session
@@ -230,13 +229,13 @@ def test_a_second_user_can_take_the_lock():
     code = """
 import fcntl, os, sys
 from gpumemlab.device.devices import DeviceInfo
-from gpumemlab.device.lock import lock_file, lock_path, locked
+from gpumemlab.device.lock import lock_path, locked
 gpu = DeviceInfo("GPU-users", "GPU", uuid=f"GPU-users-{os.getpid()}")
+fcntl.flock = fcntl.lockf  # as on NFS, where it needs a writable descriptor
 os.umask(0o077)
 for user in 60001, 60002:
     os.seteuid(user)
-    with lock_file(gpu) as descriptor, locked(descriptor, sys.exit):
-        fcntl.lockf(descriptor, fcntl.LOCK_EX)  # what NFS makes of flock: it needs a writable descriptor
+    with locked(gpu, sys.exit):
         print(lock_path(gpu).stat().st_uid)
     os.seteuid(0)
 lock_path(gpu).unlink()
@@ -283,25 +282,44 @@ print(*ThreadPoolExecutor(2).map(measure, range(2)))
 
 
 @posix
-def test_the_lock_of_a_killed_caller_lasts_as_long_as_its_worker():
-    code = "import gpumemlab\nwith gpumemlab.gpu(): print(flush=True); input()"
-    gpu = devices.DeviceInfo("", "", uuid=f"GPU-killed-{os.getpid()}")
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code], env=stand_in(uuid=gpu.uuid), **pipes) as caller:
-        caller.stdout.readline()
-        (worker,) = family(caller.pid)
-        worker.suspend()
-        wait_for(lambda: worker.status() == "stopped")
-        caller.kill()
-    waits = []
+def test_the_context_of_a_killed_run_is_waited_for(tmp_path):
+    code = """
+import gpumemlab, subprocess, sys, threading
+holding = "import gpumemlab\\nwith gpumemlab.gpu(): print(flush=True); input()"
+with subprocess.Popen([sys.executable, "-c", holding], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as caller:
+    caller.stdout.readline()
+    caller.kill()
+context = pathlib.Path(pynvml.STATE["contexts"], "1")  # it outlasts the lock, as a real one does
+for file in context.parent.iterdir():
+    file.unlink()
+context.touch()
 
-    def waiting():
-        waits.append(True)
-        if len(waits) == 5:
-            worker.resume()
+def ending(gpu):
+    reason = why_shared(gpu)
+    threading.Timer(1, context.unlink, [True]).start()
+    return reason
 
-    with lock_file(gpu) as descriptor, locked(descriptor, waiting):
-        assert len(waits) >= 5
+lock.why_shared = ending
+with gpumemlab.gpu() as gpu:
+    print(gpu.largest_block())
+"""
+    imports = (
+        "import pathlib, pynvml; from gpumemlab.device import lock; from gpumemlab.device.sharing import why_shared"
+    )
+    printed = script(imports + code, env=stand_in(uuid=f"GPU-killed-{os.getpid()}", contexts=str(tmp_path)))
+    assert int(printed) == H100.free_bytes - H100.withheld_bytes
+
+
+@posix
+def test_a_lock_that_links_to_another_file_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "data").write_text("precious")
+    os.link(tmp_path / "data", tmp_path / "hard")
+    os.symlink(tmp_path / "data", tmp_path / "soft")
+    monkeypatch.setattr(lock, "lock_path", lambda gpu: tmp_path / gpu.uuid)
+    for name in "hard", "soft":
+        with pytest.raises(RunError, match="lock"), lock.locked(devices.DeviceInfo("", "", uuid=name), print):
+            pass
+    assert (tmp_path / "data").read_text() == "precious"
 
 
 def test_two_runs_on_one_gpu_take_turns():

@@ -12,11 +12,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from ..model.errors import RunError
 from .devices import DeviceInfo
+from .sharing import why_shared
 
 WAIT_SECONDS = 600.0
+ENDING_SECONDS = 5.0  # for the context of a killed run to go
 POLL_SECONDS = 0.02
 PATIENT_ATTEMPTS = 3000  # a wait of more than a minute is explained
 HOLDER = "another run on this GPU, such as a notebook's open `with gpumemlab.gpu()` block"
@@ -45,9 +48,26 @@ def lock_path(gpu: DeviceInfo) -> Path:
 
 
 @contextmanager
-def lock_file(gpu: DeviceInfo) -> Iterator[int]:
-    """Open the GPU's lock file for writing, which NFS demands of a lock. Nothing is ever written to it."""
-    path = lock_path(gpu)
+def locked(gpu: DeviceInfo, waiting: Callable[[], object]) -> Iterator[None]:
+    """Hold the GPU's lock. `waiting` is called again and again while another run has it.
+
+    The file has one byte while it is held. A killed run leaves that behind, and its context outlasts its lock.
+    """
+    with _open(lock_path(gpu)) as file:
+        _acquire(file.fileno(), waiting)
+        try:
+            give_up = time.monotonic() + ENDING_SECONDS
+            while os.fstat(file.fileno()).st_size and why_shared(gpu) and time.monotonic() < give_up:
+                time.sleep(POLL_SECONDS)
+            file.truncate(1)
+            yield
+        finally:
+            file.truncate(0)
+            _set_lock(file.fileno(), False)  # closing would not do where a fork shares the descriptor
+
+
+def _open(path: Path) -> IO[bytes]:
+    """Open the file for writing, which NFS demands of a lock."""
     try:
         try:
             descriptor = os.open(path, FLAGS | os.O_RDWR | os.O_CREAT | os.O_EXCL)
@@ -56,26 +76,18 @@ def lock_file(gpu: DeviceInfo) -> Iterator[int]:
             descriptor = os.open(path, FLAGS | os.O_RDWR)
     except OSError as error:
         raise RunError(f"cannot open the GPU's lock {path}: {error.strerror}") from None
-    try:
-        yield descriptor
-    finally:
+    if os.fstat(descriptor).st_nlink > 1:
         os.close(descriptor)
+        raise RunError(f"the GPU's lock {path} is a link to another file: remove it")
+    return open(descriptor, "r+b", buffering=0)
 
 
-@contextmanager
-def locked(descriptor: int, waiting: Callable[[], object]) -> Iterator[None]:
-    """Hold the lock. `waiting` is called again and again while another run has it."""
+def _acquire(descriptor: int, waiting: Callable[[], object]) -> None:
     for attempt in range(int(WAIT_SECONDS / POLL_SECONDS)):
         with suppress(BlockingIOError, PermissionError):
-            _set_lock(descriptor, True)
-            break
+            return _set_lock(descriptor, True)
         if attempt == PATIENT_ATTEMPTS:
             print(f"gpumemlab is waiting for {HOLDER}.", file=sys.stderr)
         waiting()
         time.sleep(POLL_SECONDS)
-    else:
-        raise RunError(f"gave up after waiting {WAIT_SECONDS:.0f} s for {HOLDER}")
-    try:
-        yield
-    finally:
-        _set_lock(descriptor, False)  # closing would not do where a fork shares the descriptor
+    raise RunError(f"gave up after waiting {WAIT_SECONDS:.0f} s for {HOLDER}")

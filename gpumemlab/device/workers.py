@@ -26,7 +26,7 @@ from .allocators import Choice, allocator_class
 from .backends.base import Startup
 from .devices import DeviceInfo, require_cupy
 from .handle import GPU
-from .lock import lock_file, locked
+from .lock import locked
 from .messages import SIMPLE_TYPES, receive, send
 from .sharing import OwnProcesses
 
@@ -56,7 +56,7 @@ def child_environment() -> dict[str, str]:
 class Worker:
     """The caller's end of a worker process."""
 
-    def __init__(self, modules: Iterable[str], locks: Iterable[int]) -> None:
+    def __init__(self, modules: Iterable[str]) -> None:
         # Without the user's allocator settings, what is measured is the GPU's and not this shell's.
         variables = {name: text for name, text in child_environment().items() if not ALLOCATOR_SETTING.fullmatch(name)}
         self.output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -66,7 +66,6 @@ class Worker:
             stdout=subprocess.PIPE,
             stderr=self.output,
             env=variables | {"OPENBLAS_NUM_THREADS": "1", IN_WORKER: "1"},
-            pass_fds=[*locks] if os.name == "posix" else [],  # so that they outlast a killed caller
         )
         self.started = False
 
@@ -122,24 +121,22 @@ class Session:
         self.versions: dict[str, str] = {}
         self.busy: str | None = None
         self.services: dict[str, Callable[..., Any]] = {"progress": self.progress, "lock": self.lock}  # for workers
-        self._lock_files: dict[str, int] = {}
         self._spare: list[Worker] = []
         self._opened: list[Worker] = []
         self._awaited: Worker | None = None
         self._locks, self._workers = ExitStack(), ExitStack()
 
     def __enter__(self) -> Self:
-        gpus = sorted(self.device.siblings(), key=lambda gpu: gpu.spec)
         try:
             self.restart_clock()
             ended = threading.Event()
             self._locks.callback(ended.set)
             threading.Thread(target=self._watch, args=[ended], daemon=True).start()
-            self._lock_files = {gpu.spec: self._locks.enter_context(lock_file(gpu)) for gpu in gpus if gpu.uuid}
             self.prepare(self.processes)
             for worker in self._spare:  # others can have the GPU meanwhile
                 self._await_start(worker)
-            for gpu in gpus if self.all_gpus else [self.device]:
+            gpus = self.device.siblings() if self.all_gpus else [self.device]
+            for gpu in sorted(gpus, key=lambda gpu: gpu.spec):  # in one order, or two runs could wait for each other
                 self.lock(gpu)
             self.restart_clock()
         except BaseException:
@@ -168,7 +165,7 @@ class Session:
         if self.device.simulated:
             processes, modules = 1, []
         while len(self._spare) < processes:
-            worker = Worker(modules, self._lock_files.values())
+            worker = Worker(modules)
             self._workers.enter_context(worker.output)
             self._workers.enter_context(worker.process)  # which closes its pipes
             self._workers.callback(worker.end)
@@ -213,7 +210,7 @@ class Session:
                 "move it out of that block"
             )
         if gpu.uuid:
-            self._locks.enter_context(locked(self._lock_files[gpu.spec], waiting))
+            self._locks.enter_context(locked(gpu, waiting))
         _open_sessions[_key(gpu)] = self
         self._locks.callback(_open_sessions.pop, _key(gpu))
 

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+import threading
+
 import pytest
 
 import gpumemlab
@@ -57,6 +61,15 @@ def test_a_kernel_is_timed_and_its_crash_leaves_the_gpu_as_it_was(profile):
             gpu.free_memory()
     with gpumemlab.gpu() as gpu:
         assert gpu.largest_block() == profile.free_bytes - profile.withheld_bytes
+
+
+def test_the_run_after_a_killed_one_finds_the_true_largest_block(profile):
+    code = "import gpumemlab\nwith gpumemlab.gpu() as gpu: gpu.allocate('1 GiB'); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as killed:
+        killed.stdout.readline()
+        threading.Timer(1.5, killed.kill).start()
+        with gpumemlab.gpu() as gpu:
+            assert gpu.largest_block() == profile.free_bytes - profile.withheld_bytes
 
 
 def test_only_the_retained_pool_keeps_its_memory_at_a_sync():
