@@ -21,7 +21,7 @@ def check(allocator, cost_bytes):
     assert cupy.cuda.get_allocator() == before and not recording.trace.unfreed
     assert set(recording.trace.allocators) == {allocator} and recording.peak_bytes == 80 * MiB
     assert [(line["where"], line["held_bytes"]) for line in recording.lines] == [("<string>:7", 50 * MiB), ("<string>:6", 30 * MiB)]
-    assert gpumemlab.cost(recording).peak_bytes == cost_bytes
+    assert gpumemlab.cost(recording, device="sim:h100").peak_bytes == cost_bytes
 
     with gpumemlab.record() as recording:
         assert float(abs(cupy.fft.rfft(cupy.ones((8, 1000)))).sum()) > 7999
@@ -30,7 +30,7 @@ def check(allocator, cost_bytes):
         except (MemoryError, cupy.cuda.runtime.CUDARuntimeError):
             pass
     assert [failure.size for failure in recording.trace.failures] == [1 << 40]
-    assert gpumemlab.explain(recording).cause == "bad-size" and not gpumemlab.cost(recording).fits
+    assert gpumemlab.explain(recording, device="sim:h100").cause == "bad-size" and not gpumemlab.cost(recording, device="sim:h100").fits
 
 check("cupy-pool", 80 * MiB)
 with cupy.cuda.using_allocator(cupy.cuda.MemoryAsyncPool().malloc):
