@@ -131,6 +131,7 @@ def test_memory_that_no_allocation_shows_is_billed_to_its_cause(built, tmp_path)
         "stack": ("stacks", 1024 * MiB, "deep"),
         "late": ("stacks", 1024 * MiB, "deep"),
         "heap": ("heap", 2048 * MiB, "inner"),
+        "default-heap": ("heap", 8 * MiB, "inner"),
         "globals": ("modules", 256 * MiB, "touch"),
         "texture": ("arrays", 1024 * MiB, "hidden-memory.cu"),
         "graph": ("graphs", 1024 * MiB, "hidden-memory.cu"),

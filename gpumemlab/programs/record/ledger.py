@@ -45,7 +45,7 @@ class Ledger:
         self._last_freed: Part = ("waste", "")
         self._arrays: dict[str, Part] = {}  # by handle
         self._last_change = "", self._last_freed, 0  # its call, part and size
-        self._stack_limit, self._has_heap = DEFAULT_STACK_BYTES, False
+        self._stack_limit = DEFAULT_STACK_BYTES
 
     def allocate(self, cause: str, where: str, size: int) -> None:
         self._requested += size
@@ -61,7 +61,7 @@ class Ledger:
         self._used += change
         self._last_change = call, part, change
         if call == "context":
-            self._stack_limit, self._has_heap = DEFAULT_STACK_BYTES, False
+            self._stack_limit = DEFAULT_STACK_BYTES
         if change > 0:
             self._arrays[array] = part
             self._parts[part] += change
@@ -78,9 +78,8 @@ class Ledger:
         stacks = max(0, min((stack_limit - self._stack_limit) * threads, change))
         self._stack_limit = stack_limit
         self._move(stacks, part, ("stacks", where))
-        # A launch's module is measured by itself as it loads, so this much more can only be the heap.
-        if call.startswith("cuLaunch") and not self._has_heap and change - stacks >= heap_limit:
-            self._has_heap = True
+        # A launch's module is measured by itself as it loads, so a rest of about the heap's size is the heap.
+        if call.startswith("cuLaunch") and heap_limit <= change - stacks < 2 * heap_limit:
             self._move(change - stacks, part, ("heap", where))
 
     def rows(self) -> list[AccountRow]:
