@@ -224,3 +224,9 @@ def test_gpus_whose_lines_coincide_stay_visible(tmp_path):
     assert len({line.get_color() for line in drawn}) == 4
     for under, over in pairwise(drawn):
         assert under.get_linewidth() > over.get_linewidth() and under.get_markersize() > over.get_markersize()
+
+
+def test_times_are_shown_in_their_own_unit(tmp_path):
+    for n, seconds in (1, 0.0745), (2, 3.33e-5):
+        save(tmp_path, parameters={"n": n}, findings={"step_seconds": seconds})
+    assert gpumemlab.curves(tmp_path)["mine"].plot().alt.endswith("74.5 ms to 33.3 µs")

@@ -39,11 +39,11 @@ def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y", lege
 
 
 def wrap_title(title: str, columns: int = TITLE_COLUMNS) -> str:
-    """Break a title into lines of about the same length, and part no size from its unit."""
+    """Break a title into lines of about the same length, and part no figure from its unit."""
     lines = ceil_div(len(title), columns)
     if lines <= 1:
         return title
-    glued = re.sub(r"(?<=\d) (?=([KMGT]i)?B\b)", "\N{NO-BREAK SPACE}", title)
+    glued = re.sub(r"(?<=\d) (?=(([KMGT]i)?B|[mµ]?s)\b)", "\N{NO-BREAK SPACE}", title)
     width = min(columns, len(title) // lines + 12)
     return textwrap.fill(glued, width, break_on_hyphens=False)
 

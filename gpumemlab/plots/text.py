@@ -10,6 +10,7 @@ from typing import Any
 from ..model.sizes import exact_size, format_size
 
 MOST_ROWS = 30
+TIME_UNITS = ("s", 1), ("ms", 1e-3), ("µs", 1e-6)
 Row = dict[str, Any]
 
 
@@ -27,14 +28,19 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if 0 < abs(share) < 0.01 or 0.99 < share < 1 else f"{share:.0%}"
 
 
+def duration(seconds: float) -> str:
+    unit, scale = next((pair for pair in TIME_UNITS if abs(seconds) >= pair[1]), TIME_UNITS[-1])
+    return f"{cell('', seconds / scale)} {unit}"
+
+
 def heading(column: str) -> str:
     """The words of a column's name, without its unit."""
     return re.sub(r"_bytes\b", "", column).replace("_", " ")
 
 
 def is_size(name: str) -> bool:
-    """Whether a column or finding is in bytes. In `cost_bytes.malloc` the name is the part before the dot."""
-    return any(part.endswith("_bytes") for part in name.split("."))
+    """Whether a column or finding is in bytes. A nested one may go on: `cost_bytes.malloc`."""
+    return bool(re.search(r"_bytes\b", name))
 
 
 def is_share(name: str) -> bool:
@@ -54,6 +60,8 @@ def cell(column: str, value: Any, exact: bool = False) -> str:
         return str(value)
     if is_size(column):
         return exact_size(value) if exact and isinstance(value, int) else format_size(value)
+    if re.search(r"(\b|_)seconds\b", column):
+        return duration(value)
     if is_share(column):
         return percent(value)
     return f"{value:.3g}" if isinstance(value, float) and abs(value) < 100 else f"{value:,.0f}"

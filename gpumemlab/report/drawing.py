@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..plots.colours import INK, PALE, colours_for
 from ..plots.marks import MARKERS, byte_axis, wrap_title
-from ..plots.text import heading, is_share, is_size
+from ..plots.text import cell, heading, is_share, is_size
 from .charts import Axis, Chart, Line, Point
 from .gpus import Gpu, grouped, joint_name
 from .studies import finding_name
@@ -113,7 +113,7 @@ def _draw_line(ax: Axes, chart: Chart, line: Line, style: dict[str, Any]) -> Any
     linestyle = "none"  # values that are words have no order, so no line joins them
     if chart.axis.numeric:
         linestyle = "--" if line.gpu.origin == "simulated" else "-"
-    return ax.plot(places, medians, linestyle=linestyle, fillstyle="none", clip_on=False, in_layout=False, **style)[0]
+    return ax.plot(places, medians, linestyle=linestyle, fillstyle="none", clip_on=False, **style)[0]
 
 
 def _x_scale(ax: Axes, axis: Axis) -> None:
@@ -145,4 +145,4 @@ def _y_scale(ax: Axes, chart: Chart) -> None:
     if is_size(chart.quantity):
         byte_axis(ax, "y", log=log, ticks=4)
     else:
-        ax.yaxis.set_major_formatter("{x:.1%}" if is_share(chart.quantity) else "{x:,.10g}")
+        ax.yaxis.set_major_formatter("{x:.1%}" if is_share(chart.quantity) else lambda y, _: cell(chart.quantity, y))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterable
@@ -204,4 +205,5 @@ def part_of(finding: str, quantity: str) -> str | None:
 
 
 def finding_name(name: str) -> str:
-    return ": ".join(PLAIN_NAMES.get(part) or heading(part) for part in name.split("."))
+    words = ": ".join(PLAIN_NAMES.get(part) or heading(part) for part in name.split("."))
+    return re.sub(r"\bseconds$", "time", words)
