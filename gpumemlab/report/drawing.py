@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..plots.style import Picture
 
 WIDTH, PANEL_HEIGHT, MARGINS_HEIGHT, TEXT_LINE_HEIGHT = 5.2, 1.5, 2.6, 0.19  # in inches
-TITLE_COLUMNS, SMALL_COLUMNS, TICK_COLUMNS = 48, 60, 24
+TITLE_COLUMNS, SMALL_COLUMNS, TICK_COLUMNS = 48, 52, 24
 MOST_PANELS = 6
 MOST_TICKS = 12
 MOST_SEPARATE_GPUS = 4  # beyond this, GPUs with the same figures share a line
@@ -31,10 +31,12 @@ def draw(chart: Chart, most_panels: int = MOST_PANELS) -> Picture:
     from ..plots.style import Picture
 
     every_panel = list(_panels(chart).items())
-    panels = dict(_at_most(most_panels, every_panel))
+    panels = dict(every_panel[:most_panels])
     colours = colours_for(label for lines in panels.values() for label in lines)
     labels = [_wrapped(label) for label in colours]
-    notes = _notes(chart, f"{len(panels)} of {len(every_panel)} panels" if len(panels) < len(every_panel) else "")
+    notes = _notes(
+        chart, f"the first {len(panels)} of {len(every_panel)} panels" if len(panels) < len(every_panel) else ""
+    )
 
     picture = Picture("", len(panels))
     text_lines = len("\n".join([notes, *labels]).splitlines())
@@ -122,14 +124,10 @@ def _x_scale(ax: Axes, axis: Axis) -> None:
 
     places, steps = axis.places, range(len(axis.places))
     ax.set_xscale("function", functions=(lambda x: interp(x, places, steps), lambda x: interp(x, steps, places)))
-    ticks = _at_most(MOST_TICKS if axis.numeric else len(places), places)
+    ticks = places[:: math.ceil(len(places) / MOST_TICKS)] if axis.numeric else places
     ax.set_xticks(ticks, [axis.labels[place][:TICK_COLUMNS] for place in ticks], rotation=30, ha="right")
     ax.set(xlim=(places[0], places[-1]), xlabel=heading(axis.name))
     ax.spines["left"].set_position(("outward", 10))
-
-
-def _at_most(most: int, items: list[Any]) -> list[Any]:
-    return items[:: math.ceil(len(items) / most)]
 
 
 def _y_scale(ax: Axes, chart: Chart) -> None:
