@@ -233,3 +233,17 @@ def compiled_encoder():
     job = encoder()
     job.compiles = True
     return job
+
+
+def mobilenet():
+    import torchvision
+
+    model = torchvision.models.mobilenet_v2().cuda()
+    return Job(model, model.features, classifier_loss(224), batch=16)
+
+
+def swin():
+    import timm
+
+    model = timm.create_model("swin_tiny_patch4_window7_224").cuda()
+    return Job(model, [block for stage in model.layers for block in stage.blocks], classifier_loss(224), batch=16)

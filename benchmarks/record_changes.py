@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 
 JOBS = "unet", "lora", "compiled", "inference", "bert", "vit", "llama"
-JOBS += "unrolled", "resnet50", "convnext", "encoder", "t5", "qwen", "compiled_encoder"
+JOBS += "unrolled", "resnet50", "convnext", "encoder", "t5", "qwen", "compiled_encoder", "mobilenet", "swin"
 CHANGES = "checkpoint", "accumulate", "fused", "none"  # `none` is last, as MemTracker leaves tensors behind
 HEADER = "snapshot,job,change,batch,requested_peak,reserved_peak,weights,all_gradients,optimizer_state"
 HEADER += ",memtracker_activation\n"
@@ -66,7 +66,7 @@ def tracked_activations(job, optimizer, step):
     try:
         with tracker:
             step()
-    except (RuntimeError, NotImplementedError):
+    except (RuntimeError, NotImplementedError, SystemError):
         return ""
     peak = tracker.get_tracker_snapshot("peak")[torch.device("cuda:0")]
     return next(size for kind, size in peak.items() if getattr(kind, "value", kind) == "Activation")
@@ -82,8 +82,10 @@ def record(folder, name, change):
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.memory._record_memory_history(stacks="python", clear_history=True)
     job, optimizer, step = prepared(name, change)
-    for _ in range(job.steps):
-        step()
+    # In PyTorch 2.11, stopping a recomputation early while the history is recorded can raise a SystemError.
+    with torch.utils.checkpoint.set_checkpoint_early_stop(False):
+        for _ in range(job.steps):
+            step()
     (folder / f"{name}-{change}.pickle.gz").write_bytes(gzip.compress(pickle.dumps(torch.cuda.memory._snapshot()), 5))
     torch.cuda.memory._record_memory_history(None)
 

@@ -137,3 +137,20 @@ def test_a_long_history_is_ranked_on_the_steps_around_its_peak(monkeypatch):
     assert {row["requested_peak_bytes"] for row in near.changes} == {
         row["requested_peak_bytes"] for row in whole.changes
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "models"),
+    [("warm3", 1), ("lightning", 1), ("ema_data_scaler", 2)],
+    ids=[
+        "recorded after a warm-up",
+        "in the optimizer's closure",
+        "with an average of the weights and data on the GPU",
+    ],
+)
+def test_the_kinds_hold_however_a_job_is_written(name, models):
+    weights = 75_583_488  # of each model, by its tensors
+    found = explained(name)
+    assert found.kinds["weights"] == pytest.approx(models * weights, rel=0.01)
+    assert found.kinds["optimizer_state"] == pytest.approx(2 * weights, rel=0.01)
+    assert not found.leaks and all(row["requested_peak_bytes"] <= found.requested_peak_bytes for row in found.changes)

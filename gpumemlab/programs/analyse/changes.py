@@ -20,6 +20,7 @@ CHECKPOINTING, ACCUMULATION, FUSED = "checkpointing", "gradient-accumulation", "
 
 FEW_ACTIVATIONS_SHARE = 0.02  # of the peak
 AUTOCAST_SHARE = 0.6  # of the weights: if more have a copy of half their size in a forward pass, autocast made them
+UNIT_OPERATIONS = 3  # a convolution, a norm and an activation make no layer
 STATISTICS_SHARE = 0.01  # of a layer's mean block: a smaller one is a norm's statistics, and not the layer's output
 
 
@@ -103,7 +104,7 @@ def _checkpointed(blocks: DataFrame, compiled: bool, activations_share: float) -
             needed_at = min((block.died - 0.5 for block in dropped if block.died > needed_at), default=needed_at)
             died[[block.Index for block in dropped]] = end
             again += [block._replace(born=needed_at) for block in dropped]
-            if output and layer is not layers[-1]:
+            if output and dropped and layer is not layers[-1]:
                 died[output[0].Index] = max(output[0].died, needed_at)
     if not again:  # with no layer to be found, only a job with hardly any activations is known not to gain
         return blocks if activations_share < FEW_ACTIVATIONS_SHARE else None
@@ -130,7 +131,10 @@ def _layers(blocks: list[Any], depth: int, most_bytes: float) -> Iterator[list[A
     if len(repeats) > 1 and (is_composite or not is_small(blocks)):
         for start, end in pairwise([*repeats, len(runs)]):
             call = [block for _, run in runs[start:end] for block in run]
-            yield from [call] if is_small(call) else _layers(call, depth, most_bytes)
+            inner = list(_layers(call, depth, most_bytes))
+            starts = [layer[0].path for layer in inner if len({block.path for block in layer}) > UNIT_OPERATIONS]
+            is_a_stage = len(set(starts)) < len(starts)  # which repeats layers of its own
+            yield from [call] if is_small(call) and not is_a_stage else inner
     elif is_composite:
         inner = [layer for _, run in runs for layer in _layers(run, depth + 1, most_bytes)]
         yield from [blocks] if not inner and is_small(blocks) else inner
