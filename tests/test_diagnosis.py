@@ -260,3 +260,13 @@ def test_the_layers_of_a_few_calls_for_inference_are_no_steps():
     assert len(from_snapshot(snapshot)[0].steps) == 6
     for start in range(2800, len(history), 200):
         assert from_snapshot(snapshot | {"device_traces": [history[start:]]})[0].leaks == []
+
+
+@pytest.mark.parametrize(("goes_on", "leaks"), [(True, 0), (False, 1)])
+def test_a_loop_whose_blocks_are_freed_before_the_program_goes_on_is_no_leak(goes_on, leaks):
+    trace = job(lambda step, name: [], marked=False).trace
+    for name in list(trace.unfreed):
+        trace.free(name)
+    if goes_on:
+        trace.allocate("result", MiB, "job.py:9")
+    assert len(Source(trace).leaks) == leaks

@@ -131,9 +131,9 @@ class Diagnosis(Prediction):
         failures, misfit = self.source.trace.failures, self.misfit
         if failures and not (misfit and (self.has_budget or failures[-1].free_bytes is None)):
             return failures[-1], self._recorded_figures(failures[-1])
-        if not misfit:
+        room = self.room_bytes
+        if not misfit or not room:  # where the overhead takes all, no one allocation is to blame
             return None
-        room = self.room_bytes or 0
         if self.requested_peak_bytes > room:  # an earlier failure may be of fragmentation, but mending that is no cure
             event = int((self.requested > room).argmax())
             misfit = self.trace.request(self.trace.blocks[event], event)

@@ -56,13 +56,16 @@ def loop_steps(blocks: DataFrame, code: str) -> Array:
     return starts if 2 * numpy.count_nonzero(frees) > len(frees) else starts[:0]  # or else it only sets things up
 
 
-def find_leaks(usage: Usage, steps: Array) -> list[Leak]:
+def find_leaks(usage: Usage, steps: Array, guessed: bool) -> list[Leak]:
     """The largest first. Blocks are judged at the end of the last step, as a job frees all when it stops."""
     if len(steps) < LEAK_STEPS:
         return []
     code = "line" if usage.has_lines else "bytes"
     smallest = min(SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE * usage.peak_bytes)
-    kept = usage.blocks[code][usage.blocks.dropped >= steps[-1]].value_counts()
+    # A guessed loop may be a library's tuning, which frees its blocks before the program goes on.
+    kept = usage.blocks[code][
+        usage.blocks.dropped >= (usage.blocks.born.max() if guessed else steps[-1])
+    ].value_counts()
     suspects = usage.blocks[usage.blocks[code].isin(kept.index[kept >= LEAK_STEPS])]
     leaks = []
     for (name, _), blocks in suspects.groupby([code, "stream"]):  # each new stream rightly gets a workspace

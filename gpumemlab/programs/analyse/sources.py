@@ -95,7 +95,7 @@ class Source:
 
     @cached_property
     def leaks(self) -> list[Leak]:
-        return find_leaks(self.usage, self.steps)
+        return find_leaks(self.usage, self.steps, guessed=not (self.trace.steps or self.trains))
 
     @cached_property
     def classified(self) -> DataFrame | None:

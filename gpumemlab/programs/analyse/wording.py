@@ -225,5 +225,6 @@ def basis(job: Diagnosis) -> str:
     if recorded := job.recorded_peak_bytes:
         error = (job.replayed_peak_bytes or 0) / recorded - 1
         return f"Replayed as it ran, the job's reserved peak is {error:+z.2%} from the recorded {size(recorded)}."
-    checks = [job.profile.accuracy(name) for name in job.allocators if name in job.profile.allocators]
-    return " ".join(dict.fromkeys(checks)) or "Predicted from assumed rules; not checked on hardware."
+    if profiled := [name for name in job.allocators if name in job.profile.allocators]:
+        return job.profile.accuracy(min(profiled, key=job.profile.exact))  # the least exact of them
+    return "Predicted from assumed rules; not checked on hardware."
