@@ -174,6 +174,23 @@ def test_an_own_allocator_is_measured_but_enters_no_profile():
         gpu.allocate(1, make_slabs())
 
 
+def test_the_granularity_of_a_pool_that_starts_empty_and_doubles():
+    class Doubling(Allocator):
+        size, left = 128, 0
+
+        def allocate(self, size):
+            if not self.left:
+                self.left = self.size = 2 * self.size
+                self.slab = self.gpu.allocate(self.size)
+            self.left -= 256
+            return self.slab.address + self.left
+
+        def free(self, address):
+            pass
+
+    assert measure_rules(GPU(Simulator(H100)), Doubling, {}).granule_bytes == 256
+
+
 def test_a_wrong_allocator_is_explained():
     class Malloc(Allocator):
         pass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..sharing import DISTURBED, retry_if_disturbed
 
 CHECK_EVENTS = 1000
 MAX_PLUGS = 256
+SMALL_BLOCKS = 8
 LARGE_PAGES = 16  # a block of this many pages is past any medium size
 Cost = Callable[..., int]  # what blocks of the given sizes cost together
 
@@ -72,11 +74,16 @@ def _probe(gpu: GPU, allocator: Choice) -> Rules:
     if not cost(1):
         _plug_gaps(gpu, allocator)
     with gpu.scope(allocator) as scope:
-        first = scope.allocate(1)
+        scope.allocate(1)
         page = scope.used_memory()
-        second = scope.allocate(1)
-        granularity = abs(second.address - first.address) if scope.used_memory() == page else page
-        scope.free([first, second])
+        for _ in range(SMALL_BLOCKS):  # a pool that starts empty and doubles puts only the later ones side by side
+            scope.allocate(1)
+            if scope.used_memory() != page:
+                break
+        addresses = sorted(block.address for block in scope.blocks)
+        shared_a_page = len(addresses) > 2
+        granularity = min(after - before for before, after in pairwise(addresses)) if shared_a_page else page
+        scope.free(scope.blocks)
         caches = scope.used_memory() > 0
     if not 0 < granularity <= page:
         raise Disturbed(DISTURBED)
