@@ -3,6 +3,7 @@ from support import H100
 
 from gpumemlab.device.allocators import Malloc
 from gpumemlab.device.backends.simulator import Simulator
+from gpumemlab.device.devices import resolve
 from gpumemlab.device.handle import GPU
 from gpumemlab.device.probes.largest import measure_regions
 from gpumemlab.device.probes.launch import measure_launch
@@ -44,10 +45,11 @@ def test_a_passing_refusal_does_not_shorten_the_largest_block(make, visit):
     assert fields["withheld_bytes"] == H100.withheld_bytes
 
 
-@pytest.mark.parametrize("allocator", ["torch", "torch-expandable"])
-def test_the_two_kinds_of_pytorch_segments_are_told_apart(allocator):
-    found = find_rules(GPU(Simulator(H100)), allocator)
-    assert found == H100.allocators[allocator].model_copy(update={"check": None})
+@pytest.mark.parametrize("device", ["sim:h100", "sim:rtx2070-windows", "sim:gtx690-windows"])
+def test_the_rules_that_are_found_are_the_profiles(device):
+    profile = resolve(device).profile
+    for allocator, rules in profile.allocators.items():
+        assert find_rules(GPU(Simulator(profile)), allocator) == rules.model_copy(update={"check": None}), allocator
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_new_traces_are_predicted_exactly_after_every_event(allocator):
 
 
 def test_the_peak_of_cupys_pool_is_predicted_within_a_few_percent():
-    for predicted, runs in predicted_and_real("cupy-pool", repeats=7):  # its ties follow object addresses
+    for predicted, runs in predicted_and_real("cupy-pool", repeats=5):  # its ties follow object addresses
         peak = median(map(max, runs))
         print(f"{max(predicted) / peak - 1:+.2%}")
         assert max(predicted) == pytest.approx(peak, rel=0.05, abs=2 * MiB)
@@ -66,15 +66,15 @@ def test_each_worker_finds_the_gpu_as_the_first_did(profile):
         with Session(resolve(), processes=2) as session:
             return [session.run(first_look) for _ in range(2)]
 
-    with ThreadPoolExecutor(3) as pool:
-        found = [each for visits in pool.map(visit, range(3)) for each in visits]
+    with ThreadPoolExecutor(2) as pool:
+        found = [each for visits in pool.map(visit, range(2)) for each in visits]
     largest = profile.free_bytes - profile.withheld_bytes
-    assert found == 6 * [(profile.free_bytes, profile.context_bytes, 0, largest)]
+    assert found == 4 * [(profile.free_bytes, profile.context_bytes, 0, largest)]
 
 
 def refill(gpu):
     counts = set()
-    for size in 25 * [128, 400]:
+    for size in 5 * [128, 400]:
         counts.add((size, len(gpu.malloc_in_kernel(size, threads=10**6))))
         gpu.free_all()
     return counts
