@@ -245,8 +245,8 @@ class FreeList:
             if not ranks:
                 del self._ranks[size], sizes[index]
             if gap is not None and gap.size == size:
-                self.remove(gap)
-                return gap
+                gap.free = False
+                return self._gaps.pop(gap.rank)
         return None
 
     def gaps(self, minimum: int) -> list[Span]:

@@ -31,7 +31,8 @@ class Pool(ABC):
         self.lists: dict[tuple[int, int], FreeLists] = {}  # by stream and private pool
         self._blocks: dict[int, Span] = {}
         # Every event needs these, and a pydantic model is slow to ask.
-        self._rounded = cache(rules.rounded)
+        granularity = self._granularity = rules.granule_bytes
+        self._rounded = cache(rules.rounded) if rules.divisions else lambda size: round_up(size, granularity)
         self._limits = cache(rules.split_limits)
         self._shared_max = rules.shared_max
 
@@ -93,16 +94,17 @@ class SegmentPool(Pool):
         super().__init__(rules, memory)
         self._source = malloc or memory
         self._caches = rules.caches
-        self._segment = cache(rules.segment)
         self._source_addresses: dict[int, int] = {}  # by segment
         self._next_start = memory.place_range(rules.page_bytes)
 
     def take(self, size: int, lists: FreeLists) -> Span:
         size = self._rounded(size)
-        if size > self._shared_max and not self._caches:  # it has its pages to itself
-            return self._new_segment(self._segment(size), lists.large)
-        free_list = lists.small if size <= self._shared_max else lists.large
-        unsplit, too_large = self._limits(size)
+        if size <= self._shared_max:
+            free_list, unsplit, too_large = lists.small, 0, UNLIMITED
+        elif self._caches:
+            free_list, (unsplit, too_large) = lists.large, self._limits(size)
+        else:  # it has its pages to itself
+            return self._new_segment(self.rules.segment(size), lists.large)
         block = free_list.take(size, too_large) or self._grow(size, free_list)
         if block.size - size > unsplit:
             free_list.add(block.split(size))
@@ -121,7 +123,7 @@ class SegmentPool(Pool):
         return gap
 
     def _grow(self, size: int, free_list: FreeList) -> Span:
-        segment = self._segment(size)
+        segment = self.rules.segment(size)
         try:
             return self._new_segment(segment, free_list)
         except OutOfMemory:
@@ -172,7 +174,6 @@ class ExpandablePool(Pool):
 
     def __init__(self, rules: Rules, memory: DeviceMemory) -> None:
         super().__init__(rules, memory)
-        self._granularity = rules.granule_bytes
         self._holes: dict[FreeList, set[Span]] = {}  # the last of each range has no end
 
     def take(self, size: int, lists: FreeLists) -> Span:

@@ -37,8 +37,8 @@ _UNIT_IN_NAME = re.compile(r"[ _]*[(\[]?\b(bytes|b)[)\]]?$|_bytes$")
 _SCIENTIFIC = re.compile(r"\d[.,](?P<decimals>\d+)e\+?(?P<power>\d\d?)", re.IGNORECASE)
 _ZERO_DECIMALS = re.compile(r"[.,]00?$")
 
-# A block's line, allocator, stream and private pool, as `Trace.allocate` takes them; the free bytes; the GPU.
-_OtherCells = tuple[tuple[str, str, int, int], str, int | str]
+# A block's line, allocator, stream and private pool; the free bytes; the GPU.
+_OtherCells = tuple[str, str, int, int, str, int | str]
 
 
 @dataclass
@@ -87,10 +87,11 @@ def parse_traces(text: str, source: str) -> TraceFile:
     rows = zip(map(_op, ops), map(str.strip, ids), sizes, map(_other_cells, *others), strict=False)
     try:
         with paused_collector():
-            for line, row in zip(table.index, rows, strict=False):  # noqa: B007 - an error names the line
-                reader.add(*row)
+            for op, name, size, other_cells in rows:
+                line += 1
+                reader.add(op, name, size, other_cells)
         last_columns = names[last_line.count(separator) :]
-        may_be_cut = bool(last_line and len(table)) and reader.may_be_cut(*row[:3], last_columns)
+        may_be_cut = bool(last_line and len(table)) and reader.may_be_cut(op, name, size, last_columns)
     except InputError as error:
         hint = " (is the file cut off?)" if last_line and line == table.index[-1] else ""
         raise InputError(f"{source}, line {line}: {error}{hint}") from None
@@ -115,14 +116,14 @@ class _RowReader:
         self._decimal_marks = "." if separator == "," else ".,"
 
     def add(self, op: str, name: str, size: str, others: _OtherCells) -> None:
-        labels, free, gpu = others
+        where, allocator, stream, private_pool, free, gpu = others
         trace = self.by_gpu[gpu]
-        if op in (ALLOC, FREE) and not name:
+        if not name and op in (ALLOC, FREE):
             raise InputError("the id is missing")
         if op == ALLOC:
-            count = self._size(size)
+            count = int(size) if size.isdecimal() and len(size) < 16 else self._size(size)
             if count or not _NULL_POINTER.fullmatch(name):  # a request for no bytes gets the null pointer
-                trace.allocate(name, count, *labels)
+                trace.allocate(name, count, where, allocator, stream, private_pool)
         elif op == FREE:
             if "-" in size:
                 raise InputError(f"size {size!r:.40} is negative")
@@ -132,16 +133,16 @@ class _RowReader:
                 next((other for other in self.by_gpu.values() if name in other.unfreed), trace).free(name)
         elif op == REFUSED:
             count = int(size) if re.fullmatch("[0-9]{1,20}", size) else self._size(size)  # any size_t can fail
-            trace.fail(count, *labels[:3], self._size(free) if free else None)
+            trace.fail(count, where, allocator, stream, self._size(free) if free else None)
         elif op == TRIM:
             trace.trims.append(len(trace))
         elif op == STEP:
             trace.steps.append(len(trace))
         elif op == POOL_DELETED:
-            trace.deleted_pools[labels[3]] = len(trace)
+            trace.deleted_pools[private_pool] = len(trace)
         elif op == ACCOUNT:
             sign = -1 if "-" in size else 1
-            trace.account.append(AccountRow(name, sign * self._size(size.replace("-", "")), labels[0]))
+            trace.account.append(AccountRow(name, sign * self._size(size.replace("-", "")), where))
         elif (op or name or size) and op not in ("op", "action"):  # not an empty row, nor the header again
             raise InputError(f"the op is {repr(op) if op else 'missing':.40}: write alloc, free or refused")
 
@@ -157,8 +158,6 @@ class _RowReader:
         return False
 
     def _size(self, cell: str) -> int:
-        if cell.isdecimal() and len(cell) < 16:
-            return int(cell)
         text = cell.strip().removeprefix("'")
         if not text:
             raise InputError("the size is missing")
@@ -180,8 +179,8 @@ def _op(cell: str) -> str:
 @lru_cache(65_536)  # which also lets the blocks of a line share one string
 def _other_cells(stream: str, private_pool: str, allocator: str, where: str, free: str, gpu: str) -> _OtherCells:
     numbered = re.fullmatch(r"(?:cuda:)?(\d{1,9})(?:[.,]0+)?", gpu.strip().lower() or "0")
-    labels = where.strip(), dashed(allocator), _handle(stream), _handle(private_pool)
-    return labels, free.strip(), int(numbered[1]) if numbered else gpu.strip()
+    gpu_key = int(numbered[1]) if numbered else gpu.strip()
+    return where.strip(), dashed(allocator), _handle(stream), _handle(private_pool), free.strip(), gpu_key
 
 
 def _handle(cell: str) -> int:
