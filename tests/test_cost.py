@@ -235,11 +235,6 @@ def test_settings_are_refused_where_they_would_do_nothing():
         gpumemlab.cost([400], device="sim:h100", settings="expandable_segments:True")
 
 
-def test_a_workspace_at_the_peak_is_owned_up_to():
-    assert "workspace" in repr(gpumemlab.cost(JOBS / "autoencoder-96-default.pickle.gz"))
-    assert "workspace" not in repr(gpumemlab.cost(JOBS / "gpt-32-default.pickle.gz"))
-
-
 def test_a_saving_is_named_for_the_blocks_that_give_it():
     rows = [("alloc", n, 400, "main") for n in range(20_000)] + [("alloc", "large", 64 * MiB, "main")]
     rows += [("alloc", f"one{n}", 2 * MiB + 1, f"app.cu:{n}") for n in range(4)]

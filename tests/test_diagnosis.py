@@ -270,3 +270,16 @@ def test_a_loop_whose_blocks_are_freed_before_the_program_goes_on_is_no_leak(goe
     if goes_on:
         trace.allocate("result", MiB, "job.py:9")
     assert len(Source(trace).leaks) == leaks
+
+
+def test_an_optimizers_frames_give_the_steps_of_a_job_with_no_module():
+    def entry(action, address, filename):
+        frames = [{"filename": filename, "line": 7, "name": "step"}]
+        return {"action": action, "addr": address * MiB, "size": MiB, "frames": frames}
+
+    adam = "site-packages/torch/optim/adam.py"
+    history = []
+    for step in range(3):
+        history += [entry("alloc", 2 + step, "job.py"), entry("alloc", 1, adam), entry("free_completed", 1, adam)]
+    found = gpumemlab.explain({"segments": [], "device_traces": [history]})
+    assert [(leak.where, leak.steps) for leak in found.leaks] == [("job.py:7", 3)]

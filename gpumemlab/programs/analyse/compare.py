@@ -71,10 +71,14 @@ def compare(a: Any, b: Any) -> Answer:
             f"{b if is_recording(a) else a} is no snapshot or trace file, so it cannot be compared with one"
         )
     if is_recording(a):
-        return Difference(*(max(open_sources(given), key=lambda source: source.usage.peak_bytes) for given in (a, b)))
+        return Difference(_fullest(a), _fullest(b))
     from ...report import comparison
 
     return comparison.compare(a, b)
+
+
+def _fullest(given: Any) -> Source:
+    return max(open_sources(given), key=lambda source: source.usage.peak_bytes)
 
 
 def _changes(a: dict[str, int], b: dict[str, int]) -> dict[str, Row]:

@@ -33,6 +33,9 @@ PHASES = {
 }
 
 
+OPERATION = re.compile(r"/nn/functional\.py:(\w+)|/(?:nn/modules|optim)/(?!module|container|sparse)(\w+)\.py")
+
+
 class Stack:
     """The Python frames of an allocation, innermost first."""
 
@@ -51,9 +54,7 @@ class Stack:
 
     def origin(self) -> str:
         """The innermost of those lines, with the function or layer of PyTorch that it called."""
-        function = re.search(
-            r"/nn/functional\.py:(\w+)|/(?:nn/modules|optim)/(?!module|container|sparse)(\w+)\.py", self.text
-        )
+        function = OPERATION.search(self.text)
         operation = [f"({function[1] or function[2]})"] if function else []
         return " ".join(self.calls()[-1:] + operation)
 
@@ -98,9 +99,8 @@ def classify(blocks: DataFrame, stacks: list[Stack], steps: Array, end: int, ann
     if not (state & blocks.recorded).any():
         # Without stacks, each gradient of a pass accounts for one weight of its size, and for the optimizer's state.
         gradients = blocks.bytes.map(gradient.groupby([blocks.bytes, own_pass]).sum().groupby(level=0).max())
-        state |= resident & resident.groupby(blocks.bytes).cumsum().between(
-            gradients + 1, (1 + STATES_PER_WEIGHT) * gradients
-        )
+        number_of_its_size = resident.groupby(blocks.bytes).cumsum()
+        state |= resident & number_of_its_size.between(gradients + 1, (1 + STATES_PER_WEIGHT) * gradients)
 
     recomputed = numpy.array([stack.has(r"(?s):_call_impl$.*/checkpoint\.py") for stack in stacks])[blocks.stack_number]
     next_born = born.shift(-1, fill_value=end)

@@ -63,9 +63,8 @@ def find_leaks(usage: Usage, steps: Array, guessed: bool) -> list[Leak]:
     code = "line" if usage.has_lines else "bytes"
     smallest = min(SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE * usage.peak_bytes)
     # A guessed loop may be a library's tuning, which frees its blocks before the program goes on.
-    kept = usage.blocks[code][
-        usage.blocks.dropped >= (usage.blocks.born.max() if guessed else steps[-1])
-    ].value_counts()
+    judged_at = usage.blocks.born.max() if guessed else steps[-1]
+    kept = usage.blocks[code][usage.blocks.dropped >= judged_at].value_counts()
     suspects = usage.blocks[usage.blocks[code].isin(kept.index[kept >= LEAK_STEPS])]
     leaks = []
     for (name, _), blocks in suspects.groupby([code, "stream"]):  # each new stream rightly gets a workspace

@@ -14,7 +14,7 @@ from pandas import DataFrame
 
 from ...model.errors import InputError
 from ...model.trace import Trace
-from .kinds import BACKWARD, EARLIER, FORWARD, KINDS, OUTSIDE, Stack, classify, origins
+from .kinds import BACKWARD, EARLIER, FORWARD, KINDS, OPTIMIZER, OUTSIDE, Stack, classify, origins
 from .leaks import Leak, find_leaks, loop_steps, training_steps
 from .readers.frames import NO_FRAME, is_backward
 from .readers.pickles import is_pickle, load_pickle
@@ -46,12 +46,12 @@ class Source:
 
     @property
     def has_model(self) -> bool:
-        """Whether it recorded a PyTorch model with its stacks."""
-        return any(stack.phase == FORWARD for stack in self.stacks)
+        """Whether it recorded a PyTorch model or optimizer with its stacks."""
+        return any(stack.phase in (FORWARD, OPTIMIZER) for stack in self.stacks)
 
     @property
     def trains(self) -> bool:
-        return (self.usage.blocks.phase == BACKWARD).any()
+        return self.usage.blocks.phase.isin([BACKWARD, OPTIMIZER]).any()
 
     @property
     def wrapped(self) -> bool:
@@ -168,13 +168,13 @@ def from_snapshot(content: Any, name: str = "the snapshot") -> list[Source]:
 
 
 def _from_path(path: Path) -> list[Source]:
-    if not path.is_dir():
-        return (
-            from_snapshot(load_pickle(path), path.name) if is_pickle(path) else _from_csv(read_traces(path), path.name)
-        )
-    if files := sorted(filter(is_recording, path.iterdir())):
-        return open_sources(files)
-    raise InputError(f"the folder {path} has no snapshot or trace in it")
+    if path.is_dir():
+        if files := sorted(filter(is_recording, path.iterdir())):
+            return open_sources(files)
+        raise InputError(f"the folder {path} has no snapshot or trace in it")
+    if is_pickle(path):
+        return from_snapshot(load_pickle(path), path.name)
+    return _from_csv(read_traces(path), path.name)
 
 
 def _from_csv(file: TraceFile, name: str) -> list[Source]:

@@ -208,13 +208,6 @@ def notes(job: Diagnosis) -> list[str]:
         )
     if job.source.kinds and job.source.snapshot and job.source.snapshot.starts_mid_run:
         found.append("Blocks from before the history have no stack, so their kinds are told from their sizes.")
-    if job.source.calls(r"/nn/modules/(conv|rnn)\.py"):
-        block = job.source.at_peak.iloc[-1]
-        if block.died == block.born + 1 and block.bytes > NOTABLE_SHARE * job.requested_peak_bytes:
-            found.append(
-                f"The peak includes {size(block.bytes)} that is freed at once. If that is cuDNN's workspace, "
-                "the job may run in up to that much less."
-            )
     return found
 
 
