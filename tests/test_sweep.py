@@ -235,7 +235,9 @@ def test_an_unreachable_scheduler(tmp_path):
     assert (done.returncode, done.stderr.count("\n")) == (1, 1) and "unreachable" in done.stderr
 
 
-@pytest.mark.parametrize("address", ["0.0.0.0:8786", "tcp://192.0.2.1:8786", "tcp://gpus.invalid", "tls://192.0.2.1"])
+@pytest.mark.parametrize(
+    "address", ["0.0.0.0:8786", "tcp://192.0.2.1:8786", "tcp://127.0.0.1.invalid", "tls://192.0.2.1"]
+)
 def test_any_other_address_needs_tls(address):
     from gpumemlab.batch.cluster import endpoint
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ipaddress
 import logging
 import re
 import secrets
@@ -29,6 +28,7 @@ from .scheduling import Machine
 
 CONNECT_SECONDS = 10
 ADDRESS = re.compile(r"((?P<scheme>tcp|tls)://)?(?P<host>\[[\da-f:]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?/?", re.IGNORECASE)
+LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]", re.IGNORECASE)
 Tls = tuple[str | None, str | None, str | None]  # the authority's certificate, ours, and our key
 LOG = logging.getLogger("gpumemlab")  # for names and addresses, which must stay out of results
 JOIN_SECONDS = 20  # for the first worker to come
@@ -49,10 +49,7 @@ def endpoint(address: str, tls: Tls) -> Endpoint:
         raise InputError(f"cannot read the address {address!r}: write it like tcp://127.0.0.1:8786 or tls://HOST:8786")
     scheme = (parts["scheme"] or ("tls" if any(tls) else "tcp")).lower()
     host, port = parts["host"], parts["port"] or 8786
-    try:
-        on_loopback = ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        on_loopback = host.lower() == "localhost"
+    on_loopback = LOOPBACK.fullmatch(host) is not None
     if scheme == "tcp" and (any(tls) or not on_loopback):
         raise InputError(
             f"{address} needs TLS: use tls://{host}:{port} with --tls-ca, --tls-cert and --tls-key, or an SSH tunnel"
