@@ -4,7 +4,7 @@ import builtins
 
 import lazy_loader
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The stub lists the public names. Each loads on first use, so that importing the package costs nothing.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,29 +1,60 @@
 import ast
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
 import gpumemlab
 
 PACKAGE = Path(gpumemlab.__file__).parent
-MODULES = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+LAYERS = "model plots results device experiments widgets batch report programs cli __main__".split()  # noqa: SIM905
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+    if path != PACKAGE / "__init__.py"
+}
 
 
-def imports(path):
-    package = ".".join(["gpumemlab", *path.parent.parts])
-    for node in ast.walk(ast.parse((PACKAGE / path).read_text(encoding="utf-8"))):
+def imports(module):
+    """All that a file imports, inside functions and for type checkers too."""
+    path = MODULES[module]
+    package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            module = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                yield f"{source}.{alias.name}" if f"{source}.{alias.name}" in MODULES else source
 
 
-def test_the_model_needs_no_gpu_and_draws_nothing():
-    for path in (path for path in MODULES if path.parts[0] == "model"):
-        assert not any(name.split(".")[0] in ("cupy", "matplotlib") for name in imports(path)), path
+OWN_IMPORTS = {module: set(imports(module)) & MODULES.keys() for module in MODULES}
+
+
+def layer(module):
+    return LAYERS.index(module.split(".")[1])
+
+
+def test_imports_point_down_so_the_kit_needs_nothing_from_programs():
+    upward = [(a, b) for a, imported in OWN_IMPORTS.items() for b in imported if layer(b) > layer(a)]
+    assert upward == []
+
+
+def test_no_files_import_each_other_in_a_circle():
+    assert set(TopologicalSorter(OWN_IMPORTS).static_order()) == MODULES.keys()
+
+
+def test_the_replay_needs_no_gpu_and_draws_nothing():
+    for module in MODULES:
+        if module.startswith("gpumemlab.model"):
+            assert not {name.split(".")[0] for name in imports(module)} & {"cupy", "matplotlib"}, module
 
 
 def test_experiments_never_see_the_simulator():
-    for path in (path for path in MODULES if path.parent.name == "experiments" and path.stem != "plan"):
-        assert "target.profile" not in (PACKAGE / path).read_text(encoding="utf-8")
-        assert not any("simulator" in name for name in imports(path)), path
+    for module, path in MODULES.items():
+        if path.parent.name == "experiments":
+            assert "device.profile" not in path.read_text(encoding="utf-8").replace("device.profiles", ""), module
+            assert not any("simulator" in name for name in imports(module)), module
+
+
+def test_every_public_name_loads():
+    assert all(getattr(gpumemlab, name) for name in gpumemlab.__all__)
