@@ -4,7 +4,7 @@ from gpumemlab.results.files import table_csv
 from gpumemlab.results.results import Bundle, Provenance, Record
 
 
-def save(out, experiment="mine", gpu="Card A", uuid=None, driver="580", tables=None, files=None, **fields):
+def save(out, experiment="mine", gpu="GPU A", uuid=None, driver="580", tables=None, files=None, **fields):
     """A measured result if it has a `uuid`, and otherwise a simulated one. Returns its record."""
     tables = tables or {}
     record = Record(
@@ -20,7 +20,7 @@ def save(out, experiment="mine", gpu="Card A", uuid=None, driver="580", tables=N
     return record
 
 
-def grid(out, gpus=("Card A", "Card B"), sizes=("1 KiB", "64 KiB", "1 MiB"), counts=(1, 10, 100), **fields):
+def grid(out, gpus=("GPU A", "GPU B"), sizes=("1 KiB", "64 KiB", "1 MiB"), counts=(1, 10, 100), **fields):
     """A sweep of a user's notebook. The second GPU costs twice as much."""
     for factor, gpu in enumerate(gpus, 1):
         for kib, size in zip((1, 64, 1024), sizes, strict=False):

@@ -101,15 +101,15 @@ def test_fleets_are_paired_by_uuid_and_then_by_model(tmp_path):
         save(tmp_path / "a", uuid=uuid, findings={"x": number})
     for uuid, x in ("GPU-new", 2), ("GPU-2", 0), ("GPU-1", 0):
         save(tmp_path / "b", uuid=uuid, driver="590", findings={"x": x})
-    save(tmp_path / "b", gpu="Card Z", uuid="GPU-z", findings={"x": 0})
+    save(tmp_path / "b", gpu="GPU Z", uuid="GPU-z", findings={"x": 0})
     found = compare(tmp_path / "a", tmp_path / "b")
-    assert found.differences == [{"gpu": "Card A [GPU-2]", "name": "mine.x", "a": 1, "b": 0}]
+    assert found.differences == [{"gpu": "GPU A [GPU-2]", "name": "mine.x", "a": 1, "b": 0}]
     assert [(gpu["paired_by"], gpu["outcome"]) for gpu in found.to_dict()["gpus"]] == [
         ("UUID", "steady"),
         ("UUID", "drift"),
         ("model", "steady"),
     ]
-    assert "Not compared: only B has Card Z." in found.notes
+    assert "Not compared: only B has GPU Z." in found.notes
 
 
 def test_a_folder_of_profiles_is_held_against_one_reference(tmp_path):

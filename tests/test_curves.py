@@ -33,7 +33,7 @@ def test_two_axes_give_a_panel_for_each_value_and_a_line_for_each_gpu(tmp_path):
     assert curve.plot("cost", "size").alt == picture.alt
     assert list(picture.axes[0].lines[0].get_xdata()) == [1 << 10, 1 << 16, 1 << 20]
     assert lines(picture)[1] == [[10 << 10, 10 << 16, 10 << 20], [20 << 10, 20 << 16, 20 << 20]]
-    assert {"count 10", "Card B (simulated)", "mine · seed 7", "64 KiB"} <= set(texts(picture))
+    assert {"count 10", "GPU B (simulated)", "mine · seed 7", "64 KiB"} <= set(texts(picture))
     assert "never move, so only the table has them: page." in repr(curve)
     assert lines(curve.plot("page_bytes"))[0][0] == [4096] * 3
 
@@ -125,7 +125,7 @@ def test_many_gpus_share_a_line_only_where_they_agree(tmp_path):
             save(tmp_path, uuid=f"GPU-{number:08}", parameters={"n": n}, findings={"x": 9 if number == 7 else n})
     picture = gpumemlab.curves(tmp_path)["mine"].plot()
     assert lines(picture) == [[[1, 2], [9, 9]]]
-    assert {"Card A × 19 (measured)", "Card A [GPU-00000007] (measured)"} <= set(texts(picture))
+    assert {"GPU A × 19 (measured)", "GPU A [GPU-00000007] (measured)"} <= set(texts(picture))
 
 
 def test_a_run_outside_the_grid_breaks_no_line(tmp_path):

@@ -18,7 +18,7 @@ from gpumemlab.report.site import build_site
 from gpumemlab.results.results import Provenance, Record
 
 TRICKY = "<script>alert(1)</script> $x_{$ =1+1"
-MINE = Record(experiment="mine", device="sim:a", simulated=True, status="ok", provenance=Provenance(gpu="Card A"))
+MINE = Record(experiment="mine", device="sim:a", simulated=True, status="ok", provenance=Provenance(gpu="GPU A"))
 NOTEBOOK = {"notebook.html": render("site/notebook", record=MINE, body="executed").encode()}
 ROWS = [{"size_bytes": 149_557_477_376, "share": 0.25, "name": "a, b"}, {"size_bytes": 1024, "share": 1.5, "name": "c"}]
 
@@ -58,7 +58,7 @@ def results(tmp_path_factory):
         gpumemlab.allocation_sweep(device, out=folder, label=TRICKY, allocators="malloc")
     gpumemlab.fragmentation("sim:gtx690-sli", out=folder)
     gpumemlab.device_heap("sim:gtx690-sli", out=folder)
-    grid(folder, gpus=["Card A", TRICKY], files=NOTEBOOK)
+    grid(folder, gpus=["GPU A", TRICKY], files=NOTEBOOK)
     save(folder, gpu="Z, the measured one", uuid="GPU-1", parameters={"size": "1 KiB", "count": 1}, findings={"x": 1})
     return folder
 
