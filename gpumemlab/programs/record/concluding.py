@@ -118,7 +118,8 @@ def _save(traced: Traced, recorded: list[Recorded], folder: Path, wanted: Path, 
                 traced.notes.append(f"{process.name} {process.problem or NO_MEMORY}")
             continue
         path = wanted.with_suffix(".csv") if is_snapshot_name(wanted) and not each.snapshot else wanted
-        if traced.files or (os.path.lexists(path) and not (may_replace and path == wanted)):
+        is_available = not os.path.lexists(path) or (may_replace and path == wanted)
+        if traced.files or not is_available:
             path = path.with_stem(new_name(f"{path.stem}-{process.pid}"))
         try:
             save(path, each.sources, each.snapshot)
@@ -147,5 +148,6 @@ def _cost(sources: list[Source], notes: list[str]) -> Analysis:
     except (InputError, RunError, OutOfMemory) as error:
         notes.append(f"The prediction is by the rules of {REFERENCE}, not this GPU's own: {error}.")
         for source in sources:
-            source.trace.device = source.trace.device and REFERENCE
+            if source.trace.device:
+                source.trace.device = REFERENCE
         return cost(sources)

@@ -16,6 +16,8 @@ from .lines import Lines, kernel_name
 # As in cuda.h.
 MANAGED_TYPE, DEVICE, LOCALITY_DOMAIN = "2", "1", "6"
 DEFAULT_STREAMS = "0", "1"
+# As recorder.c writes them.
+NO_POOL, UNKNOWN = "0", "-1"
 
 # By the state in the file's first line. Each completes a sentence after the process's name.
 PROBLEMS = {
@@ -124,8 +126,9 @@ class Process:
         self.ledgers[int(gpu)].limits(*map(int, limits))
 
     def _on_pool(self, pool: str, kind: str, location: str, identifier: str) -> None:
-        """Only pools on a GPU have one. A locality domain's identifier has its GPU in the lowest byte."""
-        self._pools[pool] = kind, int(identifier) & 0xFF if location in (DEVICE, LOCALITY_DOMAIN) else None
+        """A pool on the host has no GPU. A locality domain's identifier has its GPU in the lowest byte."""
+        gpu = int(identifier) & 0xFF if location in (DEVICE, LOCALITY_DOMAIN) else None
+        self._pools[pool] = kind, gpu
 
     def _resolve(self, allocator: str, current_gpu: str, pool: str) -> tuple[str, int | None]:
         """The allocator and GPU of a request. A pool on the host has no GPU."""
@@ -148,8 +151,11 @@ class Process:
             return
         self._free_orphans()
         trace, where = self.by_gpu[gpu], self._where[stack]
-        cause = "" if allocator == "managed" else "pool" if stack in self._in_pool else "allocations"
-        block = Block(gpu, len(trace.ids), cause, "" if pool != "0" or allocator == "async" else context)
+        cause = "pool" if stack in self._in_pool else "allocations"
+        if allocator == "managed":
+            cause = ""
+        outlives_context = pool != NO_POOL or allocator == "async"
+        block = Block(gpu, len(trace.ids), cause, "" if outlives_context else context)
         if allocator == "virtual":
             self._handles[address] = block
         else:
@@ -165,9 +171,8 @@ class Process:
         allocator, gpu = self._resolve(allocator, current_gpu, pool)
         where = self._where[stack]
         if gpu is not None:
-            self.by_gpu[gpu].fail(
-                int(size), where, allocator, self._stream(stream), None if free == "-1" else int(free)
-            )
+            free_bytes = None if free == UNKNOWN else int(free)
+            self.by_gpu[gpu].fail(int(size), where, allocator, self._stream(stream), free_bytes)
             if self._pool_module and stack not in self._in_pool:
                 self.ledgers[gpu].failure = f"Out of memory outside the pool, for {format_size(int(size))} at {where}."
 

@@ -91,9 +91,11 @@ class Ledger:
         rows = [AccountRow(cause, size, where) for (cause, where), size in self._at_peak.items() if cause != "waste"]
         # Lines share pages, so only the sum is exact. It is negative if a page was billed to another call.
         total = waste.total()
-        rows.append(
-            AccountRow("waste", total, waste.most_common()[0][0]) if total > 0 else AccountRow("unexplained", total, "")
-        )
+        if total > 0:
+            [(worst_line, _)] = waste.most_common(1)
+            rows.append(AccountRow("waste", total, worst_line))
+        else:
+            rows.append(AccountRow("unexplained", total, ""))
         return [row for row in rows if row.size]
 
     def _move(self, size: int, source: Part, target: Part) -> None:

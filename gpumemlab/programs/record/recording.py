@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from ...plots.style import Picture
 
 LIBRARIES = {"cupy": "CuPy", "torch": "PyTorch"}
+SOURCE_COLUMNS = 100
 MOST_EVENTS = 3_000_000
 NEXT_STEP = "gpumemlab.cost and gpumemlab.explain take this recording."
 WRAPPED = "made too many allocations to keep, so the pool's history covers only the last part."
@@ -144,11 +145,10 @@ class Recording(Answer):
     @property
     def lines(self) -> list[Row]:
         """The source lines whose blocks make up the peak, largest first."""
-        code = {
-            user_line(stack): linecache.getline(frame["filename"], frame["line"]).strip()[:100]
-            for stack in self._stacks
-            if (frame := blamed_frame(stack))
-        }
+        code = {}
+        for stack in self._stacks:
+            if frame := blamed_frame(stack):
+                code[user_line(stack)] = linecache.getline(frame["filename"], frame["line"]).strip()[:SOURCE_COLUMNS]
         return [{"where": row["where"], "source": code.get(row["where"], "")} | row for row in self._shown.usage.lines]
 
     def save(self, path: str | Path) -> None:
@@ -163,7 +163,8 @@ class Recording(Answer):
             return ["Recorded no allocation by CuPy or PyTorch on a GPU."]
         name, *others = self.traces
         verdict = [f"{name} has {format_size(self.peak_bytes)} allocated at its peak."]
-        for failure in self.trace.failures[-1:]:
+        if self.trace.failures:
+            failure = self.trace.failures[-1]
             verdict.append(f"Out of memory: {failure.where} asked for {format_size(failure.size)}.")
         if others:
             verdict.append(f"The recording also has {', '.join(others)}.")
@@ -243,10 +244,15 @@ def _hookless(cuda: Any, allocate: Callable[[int], Any]) -> str:
 def _allocating_with(cuda: Any, allocate: Callable[[int], Any]) -> Iterator[None]:
     """Sets it for the process where it can, as `using_allocator` would forbid the recorded code to set its own."""
     before = cuda.get_allocator()
+
+    def put_back() -> None:
+        if cuda.get_allocator() is allocate:
+            cuda.set_allocator(before)
+
     with ExitStack() as stack:
         try:
             cuda.set_allocator(allocate)
-            stack.callback(lambda: cuda.get_allocator() is allocate and cuda.set_allocator(before))
+            stack.callback(put_back)
         except ValueError:  # inside the caller's own using_allocator
             stack.enter_context(cuda.using_allocator(allocate))
         yield

@@ -148,8 +148,10 @@ def running(command: list[str], folder: Path, steps: int | None) -> Iterator[sub
         yield program
         while program.poll() is None:
             time.sleep(0.01)
-            if signals and not _came_from_the_keyboard(number := signals.pop(0)):
-                program.send_signal(number)
+            if signals:
+                number = signals.pop(0)
+                if not _came_from_the_keyboard(number):
+                    program.send_signal(number)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 CUPY_POOL = "cupy-pool"
+FREE_FIELDS = 2
 
 
 class TorchHistory:
@@ -128,7 +129,8 @@ class CupyHistory:
         """Bounds the memory of a long job. Of the older events, only the allocations that outlasted them stay."""
         with self._forgetting:
             older = self.events[: -self._most_events // 2]
-            last_at = {event[:2]: event for event in older}
-            self.events[: len(older)] = [event for event in last_at.values() if event[1] and len(event) > 2]
+            last_at = {event[:FREE_FIELDS]: event for event in older}  # by GPU and address
+            allocated = [event for (_, address), event in last_at.items() if address and len(event) > FREE_FIELDS]
+            self.events[: len(older)] = allocated
             self._forget_at = len(self.events) + self._most_events // 2
             self.starts_mid_run = True

@@ -98,7 +98,8 @@ def listen_for_sigterm() -> None:
 
     def listen() -> None:
         while True:
-            on_sigterm(os.read(reader, 1)[0])
+            [number] = os.read(reader, 1)
+            on_sigterm(number)
 
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
     threading.Thread(target=listen, name="gpumemlab", daemon=True).start()
@@ -133,7 +134,8 @@ class TorchWatch:
 
     def save_first_failure(self, *details: int) -> None:
         """A job that is out of memory may end without Python's help. One that goes on may fail very often."""
-        if not self.saved_worth[0]:
+        has_failure, _ = self.saved_worth
+        if not has_failure:
             self.save()
 
     def hand_over(self, *arguments: Any, **keywords: Any) -> None:
