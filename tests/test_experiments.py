@@ -106,6 +106,25 @@ def test_a_class_that_only_forwards_costs_what_its_allocator_does(inner):
     assert costs_of(found, "wrapper") == pytest.approx(costs_of(found, inner), rel=0.001)
 
 
+def test_a_pool_that_starts_empty_and_doubles_is_measured_once_it_has_grown():
+    class Doubling(gpumemlab.Allocator):
+        total = left = 0
+
+        def allocate(self, size):
+            size = (size + 255) // 256 * 256
+            if size > self.left:
+                self.chunk = self.gpu.allocate(max(size, self.total))
+                self.left, self.total = self.chunk.size, self.total + self.chunk.size
+            self.left -= size
+            return self.chunk.address + self.chunk.size - self.left - size
+
+        def free(self, address):
+            pass
+
+    costs = costs_of(measure("allocation-sweep", allocators=Doubling, sizes="1, 700, 3 MiB"), "doubling")
+    assert (costs[1], costs[3 * MiB]) == (256, 3 * MiB) and costs[700] == pytest.approx(768, rel=0.02)
+
+
 def test_padding_in_your_allocator_is_counted():
     found = measure("allocation-sweep", allocators=wrapping("malloc", padding=256), sizes="400, 1 MiB")
     assert costs_of(found, "wrapper") == {400: KiB, MiB: 2 * MiB}

@@ -70,25 +70,30 @@ class SweepParameters(Parameters):
 
 
 def price(gpu: GPU, allocator: type[Allocator], rules: Rules, size: int) -> Row:
-    """Count the blocks between two drops in free memory. Each costs its share of the first drop."""
-    # After this many, the spacing of the blocks gives the rest of the count. An allocator with a model is also checked
-    # against it on a random trace, so it needs fewer.
-    most_counted = 128 if allocator.has_model else 8192
+    """Count the blocks between two drops in free memory. Each costs its share of the first of those drops."""
+    # After `most_counted` blocks, their spacing gives the rest of the count. Less is known of an allocator without a
+    # model, so it gets a longer count, and a later pair of drops: a pool that starts empty first grows in tiny steps.
+    most_counted, drops_to_pass = (128, 0) if allocator.has_model else (8192, 3)
     with gpu.scope(allocator) as scope:
         last = scope.allocate(size)
-        step = scope.used_memory()
+        reserved = step = scope.used_memory()
         if step <= 0:
             raise Disturbed(DISTURBED)
         count, spacing, crosses_pages = 1, step, rules.straddles
         while block := scope.try_allocate(size):
             spacing = max(size, abs(block.address - last.address))
-            if scope.used_memory() != step:
-                crosses_pages = spacing < step / count  # this block began in the end of the last page
+            drop = scope.used_memory() - reserved
+            if drop and not drops_to_pass:
+                crosses_pages = not size <= step / count <= spacing  # a block lies on both sides of a page's end
                 break
+            if drop:
+                drops_to_pass -= 1
+                reserved += drop
+                step, count = drop, 0
             last = block
             count += 1
             if count == most_counted:
-                count = step // spacing
+                count = max(1, step // spacing)
                 break
     cost = spacing if crosses_pages else round(step / count)
     wasted_share = round(1 - size / cost, 6)
