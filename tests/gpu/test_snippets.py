@@ -20,7 +20,11 @@ def printed_snippets(profile, folder):
     """The experiments run on a simulator of this GPU, which is quicker, and prints the same code."""
     (folder / "profile.json").write_text(profile.to_json())
     device = f"sim:{folder / 'profile.json'}"
-    parameters = {"device-heap": {"threads": THREADS, "block_size": BLOCK_BYTES}}
+    parameters = {
+        "allocation-sweep": {"allocators": "malloc", "sizes": 400},
+        "device-heap": {"threads": THREADS, "block_size": BLOCK_BYTES},
+        "fragmentation": {"allocators": "malloc", "patterns": "every-other"},
+    }
     snippets = {"what-if": BeautifulSoup(heap_view(profile, THREADS, BLOCK_BYTES), "html.parser").pre.text}
     for name in NAMES:
         experiment = getattr(gpumemlab, name.replace("-", "_"))
