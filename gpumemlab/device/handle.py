@@ -94,7 +94,8 @@ class GPU:
         """Return a new block, or raise OutOfMemory. `stream` is 0 for the current stream, or a number for another."""
         if type(size) is not int or not 0 < size <= MAX_BYTES:
             size = positive_size(size)
-        backend, kind = self.backend, self._classes.get(allocator) or self._class(allocator)
+        backend = self.backend
+        kind = self._classes.get(allocator) or self._class(allocator)  # the lookups spare a loop the calls
         try:
             instance = self._instances.get(kind.name) or self._instance(kind)
             if not kind.host:
@@ -133,7 +134,8 @@ class GPU:
         chosen = list(blocks) if isinstance(blocks, Iterable) else [blocks]
         if not all(isinstance(block, Block) for block in chosen):
             raise InputError(f"free takes the blocks that allocate gave, not {blocks!r:.60}")
-        if len({block.serial for block in chosen if block.serial in self._allocated}) < len(chosen):
+        allocated = {block.serial for block in chosen if block.serial in self._allocated}
+        if len(allocated) < len(chosen):
             raise InputError("a block is already freed, is listed twice, or is another handle's")
         backend, in_heap = self.backend, []
         for block in chosen:
@@ -309,7 +311,8 @@ class GPU:
     def peer(self, ordinal: int | str) -> GPU:
         """Return a handle on one of `ordinals`."""
         devices = {f"cuda:{device.ordinal}": device for device in self.device.siblings()}
-        device = devices[known_name("GPU", "cuda:" + str(ordinal).strip().lower().removeprefix("cuda:"), devices)]
+        number = str(ordinal).strip().lower().removeprefix("cuda:")
+        device = devices[known_name("GPU", f"cuda:{number}", devices)]
         peers = self._backend.peers
         peers[self.device.ordinal] = self._backend
         if device.ordinal not in peers:
@@ -350,7 +353,8 @@ class GPU:
             instance = kind.__new__(kind)
             instance.gpu = GPU(self._backend)  # its own blocks are no part of this handle's trace
             for name in dir(kind):  # `slabs = []` in the class's body must not outlive an instance's memory
-                if isinstance(value := getattr(kind, name), list | dict | set) and not name.startswith("__"):
+                value = getattr(kind, name)
+                if isinstance(value, list | dict | set) and not name.startswith("__"):
                     setattr(instance, name, deepcopy(value))
             kind.__init__(instance)
         self._instances[kind.name] = instance

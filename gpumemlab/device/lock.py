@@ -57,7 +57,8 @@ def locked(gpu: DeviceInfo, waiting: Callable[[], object]) -> Iterator[None]:
         _acquire(file.fileno(), waiting)
         try:
             give_up = time.monotonic() + ENDING_SECONDS
-            while os.fstat(file.fileno()).st_size and why_shared(gpu) and time.monotonic() < give_up:
+            after_a_kill = os.fstat(file.fileno()).st_size > 0
+            while after_a_kill and why_shared(gpu) and time.monotonic() < give_up:
                 time.sleep(POLL_SECONDS)
             file.truncate(1)
             yield

@@ -82,7 +82,9 @@ class Cuda(Backend):
         return not self.busy
 
     def before_taking(self, size: int) -> None:
-        if self.busy or monotonic() > self._next_watch and not self.alone():
+        if monotonic() > self._next_watch:
+            self.alone()  # which sets `busy` if another process has come
+        if self.busy:
             super().before_taking(size)
         if self._spills and size + SPILL_MARGIN > self.free_memory():
             raise OutOfMemory(size)

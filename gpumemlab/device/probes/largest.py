@@ -39,7 +39,7 @@ def take_largest(scope: Any, page: int = 2 * MiB) -> Largest:
     for _ in range(ATTEMPTS):
         size = search()
         tries = len(tried)
-        # A driver now and then refuses what it gives a moment later, and another process may come and go.
+        # A driver now and then fails an allocation that works a moment later, and another process may come and go.
         confirmed = not fits(size + 1) and scope.free_memory() >= free
         if confirmed and (not size or scope.try_allocate(size)):
             return Largest(size, tries)
@@ -50,7 +50,10 @@ def take_regions(scope: Any, page: int) -> list[Largest]:
     """Allocate the largest block again and again, while it is a page or more."""
     scope.require_fill()
     regions: list[Largest] = []
-    while len(regions) < MAX_REGIONS and (region := take_largest(scope, page)).size >= page:
+    for _ in range(MAX_REGIONS):
+        region = take_largest(scope, page)
+        if region.size < page:
+            break
         regions.append(region)
     return regions
 

@@ -168,4 +168,6 @@ def _checked(gpu: GPU, allocator: str, allocators: dict[str, Rules]) -> Rules:
         return error, candidate.model_copy(update={"check": outcome})
 
     used = retry_if_disturbed(gpu, play, key=max if rules.caches else list)  # a cache's ties vary from run to run
-    return min(map(check, dict.fromkeys([rules.ties, "address"])), key=itemgetter(0))[1]
+    candidates = [check(ties) for ties in dict.fromkeys([rules.ties, "address"])]
+    _, closest = min(candidates, key=itemgetter(0))
+    return closest
