@@ -7,7 +7,7 @@ from support import DATA, cli
 
 import gpumemlab
 from gpumemlab.model.sizes import GiB, KiB, MiB
-from gpumemlab.model.trace import Trace
+from gpumemlab.model.trace import Trace, random_trace
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
 from gpumemlab.programs.analyse.sources import Source, from_snapshot
 
@@ -283,3 +283,8 @@ def test_an_optimizers_frames_give_the_steps_of_a_job_with_no_module():
         history += [entry("alloc", 2 + step, "job.py"), entry("alloc", 1, adam), entry("free_completed", 1, adam)]
     found = gpumemlab.explain({"segments": [], "device_traces": [history]})
     assert [(leak.where, leak.steps) for leak in found.leaks] == [("job.py:7", 3)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_random_trace_has_no_steps(seed):
+    assert len(Source(random_trace(seed, 10_000, 4000, GiB)).steps) == 0

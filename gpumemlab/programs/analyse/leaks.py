@@ -46,7 +46,8 @@ def loop_steps(blocks: DataFrame, code: str) -> Array:
     turns = blocks[(blocks[code] != blocks[code].shift()) | (blocks.born.diff() > 1)]  # a free ends a turn too
     gaps = turns.index.to_series().groupby(turns[code]).diff().groupby(turns[code])
     counts = gaps.size()
-    even = (gaps.max() <= UNUSUAL * gaps.median()) & (gaps.sum() >= len(blocks) / 2)
+    alike = (gaps.nunique() <= counts / 2) & (gaps.max() <= UNUSUAL * gaps.median())
+    even = alike & (gaps.sum() >= len(blocks) / 2)
     # A model's layers are a loop too. Only an operation that runs as seldom as any, and far less than some, is in none.
     in_model = turns.phase.groupby(turns[code]).first() == FORWARD
     in_layer = in_model & ((counts > counts[in_model].min() + 1) | (LAYERS * counts > counts.max()))
