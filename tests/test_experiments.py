@@ -44,6 +44,11 @@ def test_a_worker_loads_no_plotting_library():
     assert script(code) == "[]\n"
 
 
+def test_sizes_may_come_from_a_generator():
+    result = gpumemlab.allocation_sweep("sim:h100", allocators="malloc", sizes=(n * MiB for n in (1, 3)))
+    assert list(result.tables["sweep"].cost_bytes) == [MiB, 4 * MiB]
+
+
 def test_counts_are_read_as_people_type_them():
     assert find("device-heap").parse({"threads": "262,144"}).threads == 262_144
     assert find("allocation-sweep").parse({"small_count": "1e3"}).small_count == 1000
@@ -175,6 +180,9 @@ def test_the_error_of_your_allocator_is_raised_but_not_published(tmp_path):
         def allocate(self, size):
             raise KeyError("a secret")
 
+        def free(self, address):
+            pass
+
     with pytest.raises(RunError, match="(?s)a secret.*in allocate"):
         gpumemlab.allocation_sweep("sim:h100", allocators=Broken, out=tmp_path)
     assert "secret" not in gpumemlab.open_result(*tmp_path.iterdir()).record.public_reason
@@ -280,7 +288,7 @@ def profiles(draw):
 
 @given(profiles(), st.integers(1, 4 * GiB))
 def test_the_experiments_recover_rules_that_they_never_see(profile, start):
-    found = measure("decreasing-block", profile, starts=[start])
+    found = measure("decreasing-block", profile, starts=[start], loops="fill")
     seen = found.whole_profile
     assert without_checks(seen.allocators) == profile.allocators
     assert (seen.withheld_bytes, seen.region_bytes) == (profile.withheld_bytes, profile.region_bytes)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 # 1 B to 64 MiB in steps of √2, and the 400 B of a small struct.
 SIZES = sorted({math.ceil(2 ** (step / 2)) for step in range(53)} | {400})
+WASTED_PAGE_SHARE = 1 / 8  # a block that wastes more is worth resizing
 CLOSE_UP_POINTS = 8  # with fewer sizes near a page, a close-up shows nothing
 CODE = """\
 #include <cuda_runtime.h>
@@ -84,7 +85,9 @@ def price(gpu: GPU, allocator: type[Allocator], rules: Rules, size: int) -> Row:
             spacing = max(size, abs(block.address - last.address))
             drop = scope.used_memory() - reserved
             if drop and not drops_to_pass:
-                crosses_pages = not size <= step / count <= spacing  # a block lies on both sides of a page's end
+                # A block lies across the end of a page if a share of the drop cannot hold it, or if it began early.
+                share = step / count
+                crosses_pages = share < size or spacing < share
                 break
             if drop:
                 drops_to_pass -= 1
@@ -115,16 +118,17 @@ def _default_sizes(rules: Rules) -> list[int]:
     """Return SIZES, and both sides of each edge where the cost is likely to jump."""
     granularity, page = rules.granule_bytes, rules.page_bytes
     edges = [granularity, 2 * granularity, page // 4, page // 2, page, 2 * page, 3 * page]
-    return SIZES + [edge + beyond for edge in edges for beyond in (0, 1) if edge < SIZES[-1]]
+    edges = [edge for edge in edges if 0 < edge < SIZES[-1]]
+    return SIZES + edges + [edge + 1 for edge in edges]
 
 
 def _sweep(gpu: GPU, allocator: type[Allocator], parameters: SweepParameters, found: Measurement) -> None:
     name, small = allocator.name, parameters.small_size
     rules = measure_rules(gpu, allocator, found.profile["allocators"])
     found.findings[name] = {"granule_bytes": rules.granule_bytes, "page_bytes": rules.page_bytes}
-    sizes = parameters.sizes or _default_sizes(rules)
+    sizes = set(parameters.sizes or _default_sizes(rules))
     costs = {}
-    for size in sorted({*sizes, small}):
+    for size in sorted(sizes | {small}):
         with found.step(f"{name} at {exact_size(size)}"):
             row = retry_if_disturbed(gpu, partial(price, gpu, allocator, rules, size))
             costs[size] = row["cost_bytes"]
@@ -170,7 +174,7 @@ def measure(session: Session, parameters: SweepParameters) -> Measurement:
         size, cost = exact_size(worst["size_bytes"]), format_size(worst["cost_bytes"])
         found.say(f"A request of {size} costs {cost} with {worst['allocator']}", "staircase")
         found.titles["waste"] = answer
-        if worst["cost_bytes"] - worst["size_bytes"] > worst["step_bytes"] / 8:
+        if worst["cost_bytes"] - worst["size_bytes"] > WASTED_PAGE_SHARE * worst["step_bytes"]:
             found.advice.append("Size a large block at or under a whole number of pages, or a whole fraction of one.")
     else:
         found.unanswered = "none of the sizes could be measured"
@@ -182,7 +186,7 @@ def measure(session: Session, parameters: SweepParameters) -> Measurement:
             f"{format_size(worst['many_bytes'])}, and one flat allocation costs {format_size(worst['flat_bytes'])}",
             "flat",
         )
-        if worst["many_bytes"] > worst["flat_bytes"]:
+        if any(row["many_bytes"] > row["flat_bytes"] for row in flats):
             found.advice.append("Allocate one flat buffer and hand out offsets into it, instead of many small blocks.")
             found.code = CODE
     return found
@@ -203,10 +207,12 @@ def _draw_steps(sweep: DataFrame, ax: Axes) -> None:
     """Allocators of one run with the same costs share a line. The first is on top, so others show where they differ."""
     alike: dict[tuple[object, ...], list[DataFrame]] = {}
     for (run, _), rows in sweep.groupby(["origin", "allocator"], sort=False):
-        alike.setdefault((run, *rows.size_bytes, *rows.cost_bytes), []).append(rows)
+        line = (run, *rows.size_bytes, *rows.cost_bytes)
+        alike.setdefault(line, []).append(rows)
     colours = colours_for(sweep.allocator)
-    for index, (rows, *others) in enumerate(alike.values()):
-        names = [table.allocator.iloc[0] for table in (rows, *others)]
+    for index, tables in enumerate(alike.values()):
+        rows = tables[0]
+        names = [table.allocator.iloc[0] for table in tables]
         label, colour, marker_size = ",\n".join(names), colours[names[0]], 2
         if sweep.origin.nunique() > 1:  # where runs coincide, their markers are rings around one another
             label = f"{', '.join(names)}:\n{rows.origin.iloc[0]}"
@@ -223,7 +229,8 @@ def staircase(sweep: DataFrame, title: str, ax: Axes) -> Axes:
     byte_axis(ax, "x", log=True)
     byte_axis(ax, "y", log=True)
     page = sweep.step_bytes.iloc[0]
-    if sweep.size_bytes[sweep.size_bytes.between(page / 2, 4 * page)].nunique() >= CLOSE_UP_POINTS:
+    near_a_page = sweep[sweep.size_bytes.between(page / 2, 4 * page)]
+    if near_a_page.size_bytes.nunique() >= CLOSE_UP_POINTS:
         ax.set_xlim(ax.get_ylim())  # the diagonal then runs from corner to corner
         close_up = ax.inset_axes((0.64, 0.08, 0.35, 0.36), xlim=(0, 3.2 * page), ylim=(0, 4.2 * page))
         _draw_steps(sweep, close_up)

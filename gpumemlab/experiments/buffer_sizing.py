@@ -150,7 +150,7 @@ def measure(session: Session, parameters: SizingParameters) -> Measurement:
     if not any(row["n"] for row in found.rows("race")):
         raise Skipped("not even one item fits beside the data")
     for name in ranking:
-        share, failed = found.findings[name].values()
+        share, failed = found.findings[name]["share_used"], found.findings[name]["failed_attempts"]
         outcome = f"uses {share:.2%} of the memory that the data leaves, with {counted(failed, 'failed attempt')}"
         if name == ranking[0]:
             found.say(f"The best strategy, {name}, {outcome}", "share-used", "failed-attempts")

@@ -124,10 +124,11 @@ def _measure(gpu: GPU, parameters: BlockParameters) -> Measurement:
                 found.add("outcome", strategy=name, start_bytes=start, **end)
 
     found.profile |= fields
+    left_by_loops = [row["stranded_bytes"] for row in found.rows("outcome")]
     found.findings = {
         "free_bytes": free,
         "largest_block_bytes": regions[0].size,
-        "withheld_bytes": min([fields["withheld_bytes"], *(row["stranded_bytes"] for row in found.rows("outcome"))]),
+        "withheld_bytes": min([fields["withheld_bytes"], *left_by_loops]),
         "regions": len(regions),
     }
     if regions[0].size < free:
@@ -143,17 +144,19 @@ def measure(session: Session, parameters: BlockParameters) -> Measurement:
     is a function of the handle and the first block size.
     """
     found = session.run(_measure, parameters)
-    free, largest, withheld, regions = found.findings.values()
+    free, largest = found.findings["free_bytes"], found.findings["largest_block_bytes"]
+    withheld, regions = found.findings["withheld_bytes"], found.findings["regions"]
     found.say(f"The largest block is {largest:,} B, which is {format_size(free - largest)} less than the free memory")
     if regions > 1:
         found.say(f"The {format_size(free)} that is free lies in {regions} regions that no block spans")
     if withheld:
         found.say(f"The driver withholds {withheld:,} B, which counts as free but cannot be allocated")
     outcomes = sorted(found.rows("outcome"), key=lambda row: row["stranded_bytes"])
-    worst_by_loop = {row["strategy"]: row for row in outcomes}
-    for name, row in worst_by_loop.items():  # the last of them titles the plots
+    worst_by_loop = {row["strategy"]: row for row in outcomes}  # a later row replaces an earlier, better one
+    for name, row in worst_by_loop.items():
         left, start = format_size(row["stranded_bytes"]), exact_size(row["start_bytes"])
-        found.say(f"The {name} loop leaves up to {left} free, from a start of {start}", "descent", "stranded")
+        plots = ["descent", "stranded"] if row is outcomes[-1] else []
+        found.say(f"The {name} loop leaves up to {left} free, from a start of {start}", *plots)
     if not outcomes:
         found.unanswered = "none of the loops could be run"
     return found
@@ -165,9 +168,11 @@ def descent(table: DataFrame, title: str, ax: Axes) -> Axes:
     for (name, _), rows in table.groupby(["strategy", "start_bytes"], sort=False):
         rows = rows.loc[rows.block_bytes.idxmax() :]
         succeeded = rows.blocks > 0
-        rows = rows[succeeded | succeeded.shift(fill_value=True)]  # with the failure that follows a success
+        follows_a_success = succeeded.shift(fill_value=True)
+        rows = rows[succeeded | follows_a_success]
         style = {"color": colours[name], "linestyle": ":" if name == "fill" else "-"}
-        if name not in ax.get_legend_handles_labels()[1]:
+        _, in_legend = ax.get_legend_handles_labels()
+        if name not in in_legend:
             style["label"] = name
         ax.plot(rows.block_bytes, rows.free_bytes.clip(lower=1), marker="X", markevery=[-1], markersize=9, **style)
     byte_axis(ax, "x", log=True)

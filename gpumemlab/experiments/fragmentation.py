@@ -5,7 +5,8 @@ Stranded memory is what an allocator keeps reserved, with its cache emptied, bey
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from random import Random
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from ..device.allocators import Allocator, process_groups
-from ..device.handle import GPU
+from ..device.handle import GPU, Block
 from ..device.probes.largest import take_regions
 from ..device.probes.rules import find_rules
 from ..device.sharing import retry_if_disturbed
@@ -60,7 +61,7 @@ def every_other(gpu: GPU, size: int, count: int, random: Random) -> None:
 
 def churn(gpu: GPU, size: int, count: int, random: Random) -> None:
     """Allocate blocks of random sizes, replace them at random, then free half."""
-    blocks: list = []
+    blocks: list[Block] = []
     for step in range(count // 2):
         if step >= count // 4:
             gpu.free(blocks.pop(random.randrange(len(blocks))))
@@ -97,12 +98,16 @@ def _run_pattern(gpu: GPU, pattern: Method, page: int, parameters: Fragmentation
         pattern(gpu)
         return
     size, fewest = (page, 2) if pattern == "whole-pages" else (parameters.block_size, MIN_BLOCKS)
-    count = min(MAX_BLOCKS, parameters.arena // size // 2 * 2)
-    PATTERNS[pattern](gpu, size, max(fewest, count), Random(parameters.seed))
+    pairs = parameters.arena // (2 * size)
+    count = max(fewest, min(2 * pairs, MAX_BLOCKS))
+    PATTERNS[pattern](gpu, size, count, Random(parameters.seed))
 
 
 def _record(gpu: GPU, parameters: FragmentationParameters) -> tuple[Measurement, dict[str, Trace], int, int]:
-    """Run each pattern once, so that every allocator gets the same calls. Then end with memory still allocated."""
+    """Run each pattern once, so that every allocator gets the same calls. Then end with memory still allocated.
+
+    Besides the traces, return malloc's page size and the memory that was never freed.
+    """
     found, traces = Measurement(), {}
     page = find_rules(gpu, "malloc").page_bytes
     for pattern in parameters.patterns:
@@ -113,8 +118,10 @@ def _record(gpu: GPU, parameters: FragmentationParameters) -> tuple[Measurement,
                 raise InputError(f"the pattern {name} allocates nothing")
             traces[name] = logged.trace
         logged.free_all()
-    never_freed = gpu.play(next(iter(traces.values())))[1][-1] if traces else 0
-    return found, traces, page, never_freed
+    if not traces:
+        found.require_findings()  # gives the reasons
+    first_trace, *_ = traces.values()
+    return found, traces, page, gpu.run(GPU.play, first_trace).used_bytes
 
 
 def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace) -> tuple[Row, list[Row]]:
@@ -126,6 +133,8 @@ def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace) -> tu
         allocated = sum(block.size for block in scope.blocks)
         freed = trace.peak_with(trace.sizes) - allocated
         scope.free_all()
+        left_after_free = scope.used_memory()
+        _, used_again = scope.play(trace)
         outcome = {
             "peak_bytes": peak,
             "freed_bytes": freed,
@@ -134,8 +143,8 @@ def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace) -> tu
             "live_bytes": allocated,
             "cached_bytes": used[-1] - reserved,
             "largest_block_bytes": None,
-            "left_after_free_bytes": scope.used_memory(),
-            "retry_peak_bytes": max(scope.play(trace)[1]),
+            "left_after_free_bytes": left_after_free,
+            "retry_peak_bytes": max(used_again),
             "page_bytes": rules.page_bytes,
             "caches": rules.caches,
         }
@@ -153,25 +162,30 @@ def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace) -> tu
 def largest_block(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace, free: int) -> int:
     """Return the largest block that fits after a pattern whose peak filled the GPU. Only `free` bytes are left."""
 
-    def after_the_pattern(ask: Callable[[GPU], int]) -> int:
+    @contextmanager
+    def after_the_pattern() -> Iterator[GPU]:
         with gpu.scope(allocator, checked=False) as scope:
-            peak = max(scope.play(trace)[1])
+            _, used = scope.play(trace)
             scope.trim()
-            scope.allocate(free - peak, "malloc")
-            return ask(scope)
+            scope.allocate(free - max(used), "malloc")
+            yield scope
 
-    search = partial(largest, limit=free, step=rules.granule_bytes)
-    size = after_the_pattern(lambda scope: search(scope.fits, guess=rules.page_bytes))
+    def fits_after_a_new_play(size: int) -> bool:
+        with after_the_pattern() as scope:
+            return scope.fits(size)
+
+    with after_the_pattern() as scope:
+        size = largest(scope.fits, guess=rules.page_bytes, limit=free, step=rules.granule_bytes)
     if allocator.has_model:
         return size
-    # A user's allocator may never reuse the block of a try, so each further try plays the pattern anew.
-    return search(lambda size: bool(after_the_pattern(lambda scope: scope.fits(size))), guess=size)
+    # A user's allocator may never reuse the block of a try, so that search can end too low.
+    return largest(fits_after_a_new_play, guess=size, limit=free, step=rules.granule_bytes)
 
 
 def _play_all(
     gpu: GPU, group: list[type[Allocator]], traces: dict[str, Trace], page: int, found: Measurement
 ) -> tuple[Measurement, int]:
-    """Also return the free memory that this process found at its start."""
+    """Play every trace with every allocator. Also return the free memory that this process found at its start."""
     on_a_full_gpu = []
     for done, allocator in enumerate(group):
         gpu.progress(done / len(group), f"playing the patterns with {allocator.name}")
@@ -190,7 +204,8 @@ def _play_all(
     if on_a_full_gpu:
         # Filling a GPU is slow, so it is filled once, around a hole that holds any of the patterns.
         with found.step("largest block"), gpu.scope(checked=False) as ballast:
-            hole = ballast.allocate(round_up(2 * max(row["peak_bytes"] for row, _ in on_a_full_gpu), page))
+            highest_peak = max(row["peak_bytes"] for row, _ in on_a_full_gpu)
+            hole = ballast.allocate(round_up(2 * highest_peak, page))
             take_regions(ballast, page)
             ballast.free(hole)
             for row, find_largest in on_a_full_gpu:
@@ -213,7 +228,8 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
     first_pattern = found.rows("outcome", pattern=method_name(parameters.patterns[0]))
     found.findings = {row["allocator"]: {name: row[name] for name in FINDINGS} for row in first_pattern}
     found.require_findings()
-    first, *others = outcomes = found.rows("outcome")
+    outcomes = found.rows("outcome")
+    first, *others = outcomes
     found.say(_sentence(first, parameters.block_size), "page-map", "returned")
     if first["largest_block_bytes"] is not None:
         found.say(f"The largest block that fits then is {format_size(first['largest_block_bytes'])}")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, wraps
-from inspect import Signature, signature
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +36,7 @@ def public_function(experiment: Experiment) -> Callable[..., Result]:
 
     @wraps(experiment.measure)
     def run(device: object = "auto", *, out: str | Path | None = None, **values: Any) -> Result:
-        experiment.parse(values)  # bad input makes no folder, and a bad folder costs no measurement
+        values = dict(experiment.parse(values))  # first, so that bad input makes no folder
         folder = writable_folder(out) if out else None
         result = measure(experiment, device, values)
         if folder:
@@ -47,7 +47,7 @@ def public_function(experiment: Experiment) -> Callable[..., Result]:
 
     device, out, _ = signature(run, follow_wrapped=False).parameters.values()
     fields = experiment.parameters.model_fields
-    keywords = [out.replace(name=name, default=field.default, annotation=out.empty) for name, field in fields.items()]
+    keywords = [Parameter(name, Parameter.KEYWORD_ONLY, default=field.default) for name, field in fields.items()]
     run.__signature__ = Signature([device, *keywords, out])  # type: ignore[attr-defined]
     run.__name__ = run.__qualname__ = experiment.name.replace("-", "_")
     return run
@@ -126,7 +126,8 @@ class Result:
         self.profile: Profile | None = record.profile
 
         self._notes = [note] if note else []
-        self._why_missing = record.reason or "; ".join(dict.fromkeys(record.skipped.values())) or "it was not measured"
+        skipped_because = "; ".join(dict.fromkeys(record.skipped.values()))
+        self._why_missing = record.reason or skipped_because or "it was not measured"
         plots = find(record.experiment).plots if record.experiment in NAMES else []
         self._plots = {plot.name: plot for plot in plots}
 
@@ -138,7 +139,8 @@ class Result:
     @property
     def advice(self) -> markup.Html:
         """What to change in your code, with code to paste."""
-        sentences = self.record.advice or ["This run found nothing to change."]
+        nothing = f"No advice: {self.reason}." if self.reason else "This run found nothing to change."
+        sentences = self.record.advice or [nothing]
         return markup.joined(markup.paragraphs(sentences), markup.code(self.record.code))
 
     def plot(self, name: str | None = None) -> Picture:
@@ -157,9 +159,11 @@ class Result:
         for ax, each in zip(picture.axes, chosen, strict=False):
             plot = self._plots.get(each)
             if plot and self.record.format_version > 1:
-                plot.draw(self.tables[plot.table], titles[each], ax, *map(self.tables.get, plot.other_tables))
+                other_tables = [self.tables[table] for table in plot.other_tables]
+                plot.draw(self.tables[plot.table], titles[each], ax, *other_tables)
             else:  # a user's notebook drew it, or the tables have other columns: only the stored picture is left
-                ax.imshow(Image.open(io.BytesIO(self._bundle.files[f"{each}.png"])).convert("RGB"))
+                stored = Image.open(io.BytesIO(self._bundle.files[f"{each}.png"]))
+                ax.imshow(stored.convert("RGB"))
                 finish(ax, titles[each], grid="").set_axis_off()
         if len(chosen) > 1:
             picture.set_figheight(len(chosen) * max(HEIGHT, picture.get_figheight()))
