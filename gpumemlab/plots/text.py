@@ -29,7 +29,8 @@ def percent(share: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    unit, scale = next((pair for pair in TIME_UNITS if abs(seconds) >= pair[1]), TIME_UNITS[-1])
+    """A time in the largest unit that it reaches."""
+    unit, scale = next(((unit, scale) for unit, scale in TIME_UNITS if abs(seconds) >= scale), TIME_UNITS[-1])
     return f"{cell('', seconds / scale)} {unit}"
 
 
@@ -50,7 +51,7 @@ def is_share(name: str) -> bool:
 
 def cell(column: str, value: Any, exact: bool = False) -> str:
     """A value in the unit that its column's name gives. An `exact` size loses no byte."""
-    if value is None or value != value:
+    if value is None or value != value:  # NaN is how pandas holds None
         return "–"
     if isinstance(value, bool):
         return "yes" if value else "no"

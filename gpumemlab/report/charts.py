@@ -29,9 +29,13 @@ class Axis:
         self.place = defaultdict(lambda: math.inf, {run: places[run.values[name]] for run in runs})
 
         # The swept runs are those that differ from another on this axis alone.
-        alike = grouped(runs, lambda run: (run.gpu, *(run.values.get(other) for other in study.axes if other != name)))
+        others = [other for other in study.axes if other != name]
+        alike = grouped(runs, lambda run: (run.gpu, *map(run.values.get, others)))
         self.swept = [run for own in alike.values() if len(own) > 1 for run in own]
         self.places = sorted({self.place[run] for run in self.swept})
+
+    def varies_among(self, runs: list[Run]) -> bool:
+        return len({self.place[run] for run in runs}) > 1
 
 
 def _number(value: Any) -> float:
@@ -53,7 +57,7 @@ class Point(NamedTuple):
 class Line(NamedTuple):
     gpu: Gpu
     series: str  # the allocator, and the values of the other axes that are words
-    held: str  # the values of the other axes that are numbers
+    setting: str  # the values of the other axes that are numbers
 
 
 class Chart:
@@ -61,20 +65,18 @@ class Chart:
 
     def __init__(self, quantity: str, axis: Axis, axes: list[Axis]) -> None:
         self.quantity, self.axis = quantity, axis
-        self.others = [
-            other for other in axes if other is not axis and len({other.place[run] for run in axis.swept}) > 1
-        ]
+        self.others = [other for other in axes if other is not axis and other.varies_among(axis.swept)]
         self.lines: dict[Line, dict[float, Point]] = defaultdict(dict)  # each one's points, by their place on the axis
         for run in sorted(axis.swept, key=lambda run: [other.place[run] for other in self.others]):
             place = axis.place[run]
-            held = run.described(other.name for other in self.others if other.numeric)
+            setting = run.described(other.name for other in self.others if other.numeric)
             words = [other.labels.get(other.place[run], "") for other in self.others if not other.numeric]
             for finding, band in run.bands.items():
                 part = part_of(finding, quantity)
                 if part is not None:
                     named_by_an_axis = part in ("", axis.labels[place], *words)
                     series = ", ".join(words if named_by_an_axis else [part, *words])
-                    self.lines[Line(run.gpu, series, held)][place] = Point(run.findings[finding], *band)
+                    self.lines[Line(run.gpu, series, setting)][place] = Point(run.findings[finding], *band)
         self.points = [point for points in self.lines.values() for point in points.values()]
         self.is_drawable = len({place for points in self.lines.values() for place in points}) > 1
         self.trends = {(line.series, trend) for line, points in self.lines.items() for trend in _trends(points)}
@@ -99,8 +101,9 @@ class Chart:
         elif self.axis.numeric and trends == {"falls"}:
             trend, span = "falls", f"{high} to {low}"
         moving = {series for series, _ in self.trends}
-        only = f" for {', '.join(sorted(moving))}" if set() < moving < {line.series for line in self.lines} else ""
-        claim = f"{finding_name(self.quantity)} {trend} with {heading(self.axis.name)}{only}"
+        claim = f"{finding_name(self.quantity)} {trend} with {heading(self.axis.name)}"
+        if moving and any(line.series not in moving for line in self.lines):
+            claim += f" for {', '.join(sorted(moving))}"
         return f"{claim}: {low if low == high else span}"
 
 

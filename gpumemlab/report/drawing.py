@@ -64,8 +64,10 @@ def _panels(chart: Chart) -> dict[str, dict[str, Line]]:
     panels: dict[str, dict[str, Line]] = {}
     for line in chart.lines:
         if line.gpu in names:
-            label, subject = (line.series, names[line.gpu]) if compares_series else (names[line.gpu], line.series)
-            panels.setdefault(_listed(subject, line.held), {})[label or chart.quantity] = line
+            label, subject = names[line.gpu], line.series
+            if compares_series:
+                label, subject = subject, label
+            panels.setdefault(_listed(subject, line.setting), {})[label or chart.quantity] = line
     return panels
 
 
@@ -74,9 +76,11 @@ def _gpu_names(chart: Chart) -> dict[Gpu, str]:
     lines_of = grouped(chart.lines, lambda line: line.gpu)
 
     def figures(gpu: Gpu) -> str:
-        return repr([(gpu.origin, line.series, line.held, sorted(chart.lines[line].items())) for line in lines_of[gpu]])
+        points = [(line.series, line.setting, sorted(chart.lines[line].items())) for line in lines_of[gpu]]
+        return f"{gpu.origin} {points}"
 
-    groups = grouped(lines_of, figures if len(lines_of) > MOST_SEPARATE_GPUS else id).values()
+    is_fleet = len(lines_of) > MOST_SEPARATE_GPUS
+    groups = grouped(lines_of, lambda gpu: figures(gpu) if is_fleet else gpu).values()
     return {alike[0]: f"{joint_name(alike)} ({alike[0].origin})" for alike in groups}
 
 

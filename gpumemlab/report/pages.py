@@ -102,7 +102,7 @@ class Pages:
             "damaged": len(damaged),  # their paths are for the command to tell
         }
 
-        inner = Place("../../", "../../{}".format)
+        inner = Place("../../", lambda name: f"../../{name}")
         for study, curve in self.curves.items():
             self.files[f"curves/{study.key}/curve.csv"] = table_csv(curve.rows())
             self._page(f"curves/{study.key}/{INDEX}", "curve", inner, curve=curve)
@@ -114,9 +114,10 @@ class Pages:
             copy = f"runs/{run.record.id}"
             self._page(f"{copy}/{INDEX}", "run", inner, run=run, has_notebook=(site / copy / NOTEBOOK).is_file())
 
+        # The front page of one GPU is that GPU's report.
         template, values = ("gpu", {"gpu": gpus[0]}) if len(gpus) == 1 else ("front", self._front(gpus, studies))
         self._page(STANDALONE, template, Place(None, self._embedded), **values)
-        self._page(INDEX, template, Place("", self._embedded if len(gpus) == 1 else str), **values)
+        self._page(INDEX, template, Place("", self._embedded if len(gpus) == 1 else lambda name: name), **values)
 
     def _page(self, name: str, template: str, at: Place, **values: Any) -> None:
         self.files[name] = render(f"site/{template}", at=at, **self._shared, **values).encode()
@@ -136,7 +137,8 @@ class Pages:
         overlays = {}
         for overview in overviews:
             try:
-                if picture := overview.overlay(self._site / "runs"):
+                picture = overview.overlay(self._site / "runs")
+                if picture:
                     overlays[overview] = self._plot(picture)
             except (ValueError, KeyError, AttributeError, TypeError) as error:  # a column was edited or removed
                 self._damaged.append(f"a table of {overview.study.name} cannot be plotted: {error}")

@@ -69,7 +69,7 @@ class Pair:
         studies = studies_of([a, b]) if a.records and b.records else []  # a profile has no findings to compare
         runs = [run for study in studies for run in study.best]
         on_both = {label for label, sides in Counter(map(_label, runs)).items() if sides > 1}
-        blank = on_both & {_label(run) for run in runs if not run.record.has_findings}
+        blank = on_both & {_label(run) for run in runs if not run.record.has_findings}  # on either side
         in_a, in_b = _figures(a, runs, blank), _figures(b, runs, blank)
 
         self.compared = [name for name in in_a if name in in_b]
@@ -80,24 +80,31 @@ class Pair:
             if not _agree(in_a[name], in_b[name], _allowed(name, free_moved))
         ]
 
-        # Finding no drift means something only if most of the smaller side was compared, and most runs went well.
-        only = {"A": sorted(in_a.keys() - in_b.keys()), "B": sorted(in_b.keys() - in_a.keys())}
-        fewer, more = sorted(map(len, only.values()))
+        only_a, only_b = sorted(in_a.keys() - in_b.keys()), sorted(in_b.keys() - in_a.keys())
         telling = len(set(self.compared) - BASICS) - len(blank)
-        is_enough = telling >= max(1, fewer, min(more, PLENTY)) and 2 * len(blank) <= len(on_both)
-        self.outcome = "steady" if is_enough else "cannot tell"
+        fewer_left, more_left = sorted([len(only_a), len(only_b)])
+        covers_smaller_side = telling >= max(1, fewer_left)  # so half of it or more was compared
+        covers_larger_side = telling >= min(more_left, PLENTY)
+        mostly_ran = 2 * len(blank) <= len(on_both)
         if self.differences:
             self.outcome = "drift"
+        else:
+            self.outcome = "steady" if covers_smaller_side and covers_larger_side and mostly_ran else "cannot tell"
 
-        self.notes = []  # what is not drift: identity, and what could not be compared
-        for name in IDENTITY:
-            of_a, of_b = getattr(a.profile, name, None), getattr(b.profile, name, None)
-            if of_a and of_b and of_a != of_b and (name, paired_by) != ("uuid", "model"):
-                self.notes.append(f"Not drift: {name} is {of_a} in A and {of_b} in B.")
+        self.notes = self._identity_notes()  # what is not drift, and what could not be compared
         self.notes += [f"Not compared: {label}, which failed or was skipped." for label in sorted(blank)]
-        for side, names in only.items():
+        for side, names in ("A", only_a), ("B", only_b):
             if names:
                 self.notes.append(f"Not compared, as only {side} has: {shorten(', '.join(names), NOTE_COLUMNS)}")
+
+    def _identity_notes(self) -> list[str]:
+        notes = []
+        for name in IDENTITY:
+            in_a, in_b = getattr(self.a.profile, name, None), getattr(self.b.profile, name, None)
+            is_expected = name == "uuid" and self.paired_by == "model"
+            if in_a and in_b and in_a != in_b and not is_expected:
+                notes.append(f"Not drift: {name} is {in_a} in A and {in_b} in B.")
+        return notes
 
 
 def _label(run: Run) -> str:

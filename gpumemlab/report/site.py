@@ -65,7 +65,8 @@ def build_site(folders: Iterable[str | Path], out: str | Path | None = None, dro
     """Add the folders' results to the site in `out`, and keep the runs in `drop` out of it from now on."""
     folders = list(folders)
     first = Path(folders[0]).expanduser()
-    site = Path(out or (first if is_site(first) else first / "report")).expanduser().absolute()
+    default = first if is_site(first) else first / "report"
+    site = Path(out or default).expanduser().absolute()
     for name in INDEX, STANDALONE:
         if (site / name).exists() and not is_our_page(site / name):
             raise InputError(f"{site} has a file {name} that gpumemlab did not write: choose another folder")
@@ -94,10 +95,9 @@ def build_site(folders: Iterable[str | Path], out: str | Path | None = None, dro
     pages = Pages(site, records, damaged)
     for name, content in pages.files.items():
         _update(site / name, content)
-    present = (
-        path.relative_to(site).as_posix() for part in ("gpus", "curves", "plots") for path in site.glob(f"{part}/**/*")
-    )
-    _remove([site / name for name in present if REBUILT_FILE.fullmatch(name) and name not in pages.files])
+    for part in "gpus", "curves", "plots":  # of earlier builds
+        names = [path.relative_to(site).as_posix() for path in (site / part).rglob("*")]
+        _remove([site / name for name in names if REBUILT_FILE.fullmatch(name) and name not in pages.files])
     curves = [study.name for study in pages.curves]
     return Site(site / INDEX, site / STANDALONE, len(records), curves, sorted(dropped), damaged)
 
