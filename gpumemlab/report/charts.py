@@ -11,7 +11,7 @@ from ..model.errors import InputError
 from ..model.sizes import parse_size
 from ..plots.text import cell, heading
 from .gpus import Gpu, grouped
-from .studies import Study, finding_name, is_number, part_of
+from .studies import Run, Study, finding_name, is_number, part_of
 
 
 class Axis:
