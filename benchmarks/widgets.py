@@ -14,7 +14,7 @@ from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
 
 DEVICE = "sim:h100"
-CARDS = [DEVICE, "sim:rtx2070-windows", "sim:gtx690-windows"]
+GPUS = [DEVICE, "sim:rtx2070-windows", "sim:gtx690-windows"]
 STEPS = 9
 
 
@@ -71,7 +71,7 @@ def main():
     report("what-if heap", partial(gpumemlab.what_if_heap, DEVICE))
     for buffers in 3, 10_000, 100_000:
         report(
-            f"what-if plan, {buffers:,} buffers, 3 GPUs", partial(gpumemlab.what_if_plan, listed_plan(buffers), CARDS)
+            f"what-if plan, {buffers:,} buffers, 3 GPUs", partial(gpumemlab.what_if_plan, listed_plan(buffers), GPUS)
         )
     report("one explorer", partial(gpumemlab.explore, "fragmentation", DEVICE), lambda view: [])
     report("all explorers", partial(gpumemlab.explore, None, DEVICE), lambda view: [])
@@ -81,7 +81,7 @@ def main():
     page_map("a GPT snapshot", files("gpumemlab") / "samples" / "gpt-batch-8.pickle.gz")
     for events in 100_000, 1_000_000:
         page_map(f"{events:,} random events with lines", with_lines(events))
-    page_map("1,000,000 live blocks", never_freed(1_000_000))
+    page_map("1,000,000 allocated blocks", never_freed(1_000_000))
 
 
 if __name__ == "__main__":

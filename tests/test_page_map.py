@@ -135,6 +135,30 @@ def test_the_sample_that_died_shows_less_cache_than_it_asked_for():
     assert gpumemlab.page_map(job, static=True).view.parts["cached"] < job.trace.failures[-1].size
 
 
+def test_an_allocator_that_was_not_measured_leaves_the_choice_and_a_misspelt_one_is_an_error():
+    result = gpumemlab.fragmentation("sim:h100", allocators="malloc, async", patterns="churn")
+    assert [len(sources_of(result, name)) for name in ("Async", "torch", None)] == [1, 2, 2]
+    with pytest.raises(gpumemlab.InputError, match="did you mean 'malloc'"):
+        gpumemlab.page_map(result, "maloc")
+
+
+def test_a_map_says_where_the_measurement_does_not_confirm_it():
+    class Hoarder(gpumemlab.Allocator):
+        name = "hoarder"
+
+        def allocate(self, size):
+            return self.gpu.allocate(size).address
+
+        def free(self, address):
+            pass
+
+    result = gpumemlab.fragmentation("sim:h100", allocators=["malloc", Hoarder], patterns="whole-pages")
+    assert {source.allocator: bool(source.notes) for source in sources_of(result, None)} == {
+        "malloc": False,
+        "hoarder": True,
+    }
+
+
 def test_another_pattern_can_be_chosen():
     view = gpumemlab.page_map(gpumemlab.fragmentation("sim:h100", allocators="malloc"), static=False)
     assert "every-other" in text(view.face) and "stranded 33,554,432 B" in text(view.face)

@@ -31,7 +31,8 @@ def execute(job: Job, cancelled: Callable[[], bool]) -> Bundle:
     with fresh_kernel(job.notebook.folder, cancelled) as kernel:
         problem = _run_notebook(job, kernel)
         saved = [read_bundle(folder) for folder in result_folders(kernel.scratch / "out")]
-        executed = {path.name: path.read_bytes() for path in kernel.scratch.glob(EXECUTED)}
+        notebook = kernel.scratch / EXECUTED
+        executed = {EXECUTED: notebook.read_bytes()} if notebook.exists() else {}
     result = _result(job, saved, problem)
     return Bundle(result.record, {**result.files, **executed})
 
@@ -87,8 +88,10 @@ def _cell_seconds(job: Job) -> int:
 def _result(job: Job, saved: list[Bundle], problem: Problem) -> Bundle:
     """Make one result of all that the notebook saved. To papermill, one that saved nothing is a success too."""
     if not saved:
-        return job.without_result(**problem or {"reason": "the notebook saved no result: it must call gpu.save(out)"})
+        problem = problem or {"reason": "the notebook saved no result: it must call gpu.save(out)"}
+        return job.without_result(**problem)
     blank = job.without_result("").record
+    # Those from the job's device come first.
     bundle, *others = sorted(saved, key=lambda each: (each.record.device != blank.device, each.record.started))
     if bundle.record.device != blank.device:
         reason = f"the notebook measured {bundle.record.device}, not {blank.device}: pass `device` to gpumemlab.gpu()"
@@ -100,7 +103,7 @@ def _result(job: Job, saved: list[Bundle], problem: Problem) -> Bundle:
     changes = blank.model_dump(include={"experiment", "notebook", "key", "repeat"})
     changes |= {"question": record.question or blank.question, "parameters": blank.parameters | record.parameters}
     if problem and record.status != "failed":
-        changes |= problem | {"status": "partial" if "status" in problem else "failed"}
+        changes |= problem | {"status": "partial" if problem.get("status") == "skipped" else "failed"}
     return Bundle(record.model_copy(update=changes), bundle.files)
 
 

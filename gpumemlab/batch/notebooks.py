@@ -84,8 +84,9 @@ class Notebook:
 
     def code_cell_number(self, executed_index: int) -> int:
         """Count the code cells up to a cell of the executed notebook, without the one that papermill adds."""
-        added = any(map(_sets_parameters, self.cells[:executed_index]))
-        return sum(cell["cell_type"] == "code" for cell in self.cells[: executed_index + 1 - added])
+        follows_the_added_cell = any(map(_sets_parameters, self.cells[:executed_index]))
+        index = executed_index - 1 if follows_the_added_cell else executed_index
+        return sum(cell["cell_type"] == "code" for cell in self.cells[: index + 1])
 
 
 def unknown_parameter(key: str, known: Iterable[str]) -> InputError:
@@ -158,7 +159,8 @@ def _sources_used(code: str, folder: Path) -> list[str]:
 
 def _named_files(folder: Path, words: set[str]) -> Iterator[Path]:
     for path in sorted(folder.glob("*")):
-        if words.issuperset(re.findall(r"\w+", path.name.partition(".")[0] or path.name)):
+        stem = path.name.partition(".")[0] or path.name  # a hidden file's name starts with its dot
+        if words.issuperset(re.findall(r"\w+", stem)):
             yield from _named_files(path, words)
             if path.suffix in SOURCE_SUFFIXES and path.is_file():
                 yield path

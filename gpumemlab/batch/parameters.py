@@ -58,7 +58,7 @@ def _assigned(statement: ast.stmt) -> dict[str, Any]:
             pairs = [(target, value)]
         case _:
             return {}
-    for left, right in pairs:
+    for left, right in pairs:  # which grows by the parts of each `a, b = 1, 2`
         if isinstance(left, ast.Tuple) and isinstance(right, ast.Tuple):
             pairs += zip(left.elts, right.elts, strict=False)
     return {left.id: _default(right) for left, right in pairs if isinstance(left, ast.Name)}

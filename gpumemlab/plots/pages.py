@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 COLOURS = {"allocated": ALLOCATED, "stranded": STRANDED, "cached": YELLOW, "not reserved": RETURNED}
 MOST_SPARSE = 4  # pages that are drawn, for each that is reserved at the peak
 MOMENTS, STRIP_ROWS = 48, 256
+HALF_WIDTH, HALF_HEIGHT = 0.47, 0.45  # of a strip, in a cell of 1 by 1
 ROWS_TO_FILL = 4  # the fewest in which a page can be drawn partly full
 GOLDEN_RATIO = 0.618  # its multiples spread evenly over 0 to 1
 
@@ -31,14 +32,17 @@ class _Coverage:
     """The bytes that some ranges cover, counted from the lowest address. The ranges are in order, and may overlap."""
 
     def __init__(self, ranges: Ranges) -> None:
+        # For each range: the highest address reached so far, and the bytes covered up to there.
         self._ends = numpy.maximum.accumulate(numpy.append(-1, ranges.ends))
-        self._totals = numpy.append(0, numpy.minimum(ranges.sizes, numpy.diff(self._ends)).cumsum())
+        new_bytes = numpy.minimum(ranges.sizes, numpy.diff(self._ends))
+        self._totals = numpy.append(0, new_bytes.cumsum())
         self.total = int(self._totals[-1])
 
     def below(self, addresses: Array) -> Array:
         """Count the covered bytes below each address."""
         index = numpy.searchsorted(self._ends[:-1], addresses)
-        return numpy.maximum(self._totals[index] - (self._ends[index] - addresses).clip(0), self._totals[index - 1])
+        up_to_the_end = (self._ends[index] - addresses).clip(0)
+        return numpy.maximum(self._totals[index] - up_to_the_end, self._totals[index - 1])
 
     def address(self, counts: Array) -> Array:
         """Find the addresses that have so many covered bytes below them. Past the total, they go on from the end."""
@@ -51,7 +55,8 @@ class PageMap:
 
     def __init__(self, layout: Layout, page_bytes: int, events: int, peak_bytes: int = 0) -> None:
         self.layout, self.page_bytes, self.events = layout, page_bytes, events
-        self._ever_reserved = _Coverage(layout.segments[layout.segments.starts.argsort()].rounded_out(page_bytes))
+        by_address = layout.segments[layout.segments.starts.argsort()]
+        self._ever_reserved = _Coverage(by_address.rounded_out(page_bytes))
         self.count = self._ever_reserved.total // page_bytes
         # Where addresses are never reused, the reserved pages would be specks among the rest, so only they are drawn.
         self.is_sparse = 0 < MOST_SPARSE * peak_bytes < self._ever_reserved.total
@@ -102,7 +107,8 @@ def _pool_segments(touched: Ranges, taken: Array, page: int, events: int) -> Ran
     reserved: set[int] = set()
     segments = []
     for start, end, born, taken_bytes in zip(touched.starts, touched.ends, touched.born, taken, strict=True):
-        if new_pages := [address for address in range(start, end, page) if address not in reserved]:
+        new_pages = [address for address in range(start, end, page) if address not in reserved]
+        if new_pages:
             size = max(end - new_pages[0], taken_bytes)
             reserved.update(range(new_pages[0], new_pages[0] + size, page))
             segments.append((new_pages[0], size, born, events))
@@ -111,7 +117,8 @@ def _pool_segments(touched: Ranges, taken: Array, page: int, events: int) -> Ran
 
 def _unit(blocks: Ranges, segments: Ranges, page: int) -> int:
     """A pool that lets a block cross from one segment into the next maps large pages, and gives each back alone."""
-    crosses = (blocks.starts[numpy.searchsorted(blocks.born, segments.born)] < segments.starts).any()
+    first_blocks = blocks[numpy.searchsorted(blocks.born, segments.born)]
+    crosses = (first_blocks.starts < segments.starts).any()
     large_page = numpy.gcd.reduce(segments.sizes[segments.sizes > page])
     return int(large_page) if crosses and large_page else WHOLE_SEGMENT
 
@@ -122,7 +129,7 @@ def draw_maps(maps: Mapping[tuple[str, str], PageMap], ax: Axes, title: str) -> 
     rows, columns = (list(dict.fromkeys(names)) for names in zip(*maps, strict=True))
     for (row, column), pages in maps.items():
         x, y = columns.index(column), rows.index(row)
-        extent = x - 0.47, x + 0.47, y + 0.45, y - 0.45
+        extent = x - HALF_WIDTH, x + HALF_WIDTH, y + HALF_HEIGHT, y - HALF_HEIGHT
         ax.imshow(palette[_strip(pages)], origin="lower", extent=extent, aspect="auto", interpolation="nearest")
     ax.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
     ax.set_xticks(range(len(columns)), columns)
@@ -134,7 +141,10 @@ def draw_maps(maps: Mapping[tuple[str, str], PageMap], ax: Axes, title: str) -> 
 
 
 def _strip(pages: PageMap) -> Array:
-    """Make a column of indices into COLOURS for each of some evenly spaced events."""
+    """Make a column of indices into COLOURS for each of some evenly spaced events.
+
+    Each row of pixels stands for one byte of one page, and takes the colour of that byte.
+    """
     rows = numpy.arange(STRIP_ROWS)
     places, within_page = numpy.divmod((rows + 0.5) * pages.places / STRIP_ROWS, 1)
     if pages.places > STRIP_ROWS // ROWS_TO_FILL:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Every table is written with the column `origin`, which tells its header from a title above it.
 OUR_HEADER = re.compile(rb"\w.*,origin\n")
 SPREADSHEET_CELL = re.compile(rb'"-?\d|E\+\d')  # "1,024" and 1.49557E+11
+DECIMAL_COMMA = r"^(-?\d+),(\d+([eE][+-]?\d+)?)$"
 ROUNDED = r"-?\d(?:[.,]\d+)?E\+\d+"
 
 
@@ -34,10 +35,11 @@ def as_written(content: bytes, rows: int, path: Path) -> bytes:
         table = pandas.read_csv(io.StringIO(text), sep=separator, skiprows=line - 1, dtype=str, na_filter=False)
     except ValueError as error:
         raise InputError(f"{path} is not a table: {error}") from None
-    table = table.filter(regex="^(?!Unnamed: )")
+    table = table.filter(regex="^(?!Unnamed: )")  # without the columns that have no name
     if "origin" not in table:
         table = table.rename(columns=plain_name)
-    table = table[table.iloc[:, -1:].ne("").any(axis="columns")]  # without empty rows, or one that is cut off
+    last_column = table.iloc[:, -1:]
+    table = table[last_column.ne("").any(axis="columns")]  # without empty rows, or one that is cut off
     if len(table) != rows:
         raise InputError(f"{path} has {len(table):,} whole rows, not {rows:,}")
     table = table.apply(_plain_numbers, args=(separator, path))
@@ -52,6 +54,7 @@ def _plain_numbers(cells: Series, separator: str, path: Path) -> Series:
     # 1.024 alone could be a fraction. It is not one in a column of bytes, or beside 1.048.576.
     whole = cells.map(without_thousands)
     is_counted = cells.name.endswith("_bytes") or whole.str.len().max() >= len("1000000")
-    if is_counted and (whole.ne(cells) | cells.str.fullmatch(r"-?\d{0,3}")).all():
+    grouped_or_short = whole.ne(cells) | cells.str.fullmatch(r"-?\d{0,3}")
+    if is_counted and grouped_or_short.all():
         return whole
-    return cells if separator == "," else cells.str.replace(r"^(-?\d+),(\d+([eE][+-]?\d+)?)$", r"\1.\2", regex=True)
+    return cells if separator == "," else cells.str.replace(DECIMAL_COMMA, r"\1.\2", regex=True)

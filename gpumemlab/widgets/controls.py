@@ -64,7 +64,8 @@ class Scale:
 
     def read(self, typed: object) -> int:
         value = parse_size(typed) if self.is_size else parse_count(typed)
-        lowest, highest = self.stops[0], self.stops[-1] if self.bounded else MAX_BYTES
+        lowest = self.stops[0]
+        highest = self.stops[-1] if self.bounded else MAX_BYTES
         if not lowest <= value <= highest:
             raise InputError(f"{self.name} must be at least {lowest:,} and at most {highest:,}, not {value:,}")
         return value

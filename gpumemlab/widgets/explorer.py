@@ -31,8 +31,9 @@ def explore(
     chosen = list(map(find, [experiment] if experiment else NAMES))
     known = {name: None for each in chosen for name in each.parameters.model_fields}
     values = {plain_name(name): value for name, value in values.items()}
-    for name in values.keys() - known:
-        raise unknown("parameter", name, known)
+    for name in values:
+        if name not in known:
+            raise unknown("parameter", name, known)
     starts = [each.parse({name: values.get(name) for name in each.parameters.model_fields}) for each in chosen]
     if not is_live(static):
         return markup.paragraphs(["The explorer needs a live notebook: run `gpumemlab lab`."])

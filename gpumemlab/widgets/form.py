@@ -12,7 +12,8 @@ import yaml
 
 from ..device.allocators import ALLOCATORS
 from ..device.devices import DeviceInfo, resolve
-from ..experiments.definition import Experiment, Parameters, method_name
+from ..experiments.definition import Experiment, Parameters
+from ..experiments.methods import method_name
 from ..model.errors import InputError
 from ..model.schema import Kind, kind_of
 from ..model.sizes import exact_size, split_list
@@ -78,7 +79,8 @@ class Form(widgets.VBox):
 
         self.controls: dict[str, Any] = {"device": widgets.Dropdown(options=devices, **labelled("device"))}
         texts = typed(start)
-        for name in sorted(self._fields, key=Parameters.model_fields.__contains__):  # the common ones last
+        common_ones_last = sorted(self._fields, key=lambda name: name in Parameters.model_fields)
+        for name in common_ones_last:
             if name == "allocators":
                 self.controls[name] = widgets.SelectMultiple(rows=len(ALLOCATORS), **labelled(name))
             elif self._fields[name].annotation is bool:

@@ -10,9 +10,10 @@ from typing import Any
 import ipywidgets as widgets
 import numpy
 
+from ..device.allocators import ALLOCATORS
 from ..experiments.result import Result
 from ..model.errors import InputError
-from ..model.schema import dashed
+from ..model.schema import known_name
 from ..model.sizes import ceil_div, exact_size, format_size
 from ..plots import markup
 from ..plots.answer import Answer, Row, Table
@@ -25,6 +26,10 @@ from .controls import Scale, SliderBox, is_live, labelled, show
 MOST_TILES = 640
 MOST_LISTED = 8
 MOST_BLOCKS = 200
+UNCONFIRMED = (
+    "The map cannot tell what this allocator would release: some of what it shows as cached may be stranded. "
+    "The result's `outcome` table has the measured figures."
+)
 
 
 @dataclass
@@ -47,10 +52,19 @@ def sources_of(result: Result, allocator: str | None) -> list[PageSource]:
     if "blocks" not in result.tables or result.record.experiment != "fragmentation":
         raise InputError(f"this result of {result.record.experiment} has no pages: give fragmentation's, or a trace")
     outcome = result.tables["outcome"]
-    chosen = outcome[outcome.allocator == dashed(allocator)]
-    maps = measured_maps(result.tables["blocks"], chosen if len(chosen) else outcome)
+    measured = set(outcome.allocator)
+    if allocator and allocator not in measured:
+        allocator = known_name("allocator", allocator, {*measured, *ALLOCATORS})
+    if allocator in measured:
+        outcome = outcome[outcome.allocator == allocator]
+    maps = measured_maps(result.tables["blocks"], outcome)
     origin = f"{result.record.origin}: {result.record.provenance.gpu}"
-    return [PageSource(pages, *names, origin, pages.events - 1) for names, pages in maps.items()]
+    sources = []
+    for (names, pages), row in zip(maps.items(), outcome.to_dict("records"), strict=True):
+        last = pages.events - 1
+        is_confirmed = pages.layout.after(last).stranded_bytes == row.get("stranded_bytes")
+        sources.append(PageSource(pages, *names, origin, last, notes=[] if is_confirmed else [UNCONFIRMED]))
+    return sources
 
 
 def show_pages(sources: list[PageSource], static: bool | None) -> Any:
@@ -77,7 +91,8 @@ class PageView(Answer):
             f"{format_size(sum(self.parts.values()))} reserved ({source.origin}). "
             f"{format_size(self.parts['stranded'])} is stranded: not allocated, yet it cannot be released."
         ]
-        for worst in self.lines[:1]:
+        if self.lines:
+            worst = self.lines[0]
             sentences.append(f"Blocks from {worst['line']} strand the most: {format_size(worst['stranded_bytes'])}.")
         return [*sentences, *source.notes]
 
@@ -107,10 +122,11 @@ class PageView(Answer):
         """List the blocks that keep one page reserved."""
         start, kept = self.pages.address(number), self.moment.kept
         end = start + self.pages.page_bytes
-        ((allocated, with_stranded, reserved),) = levels(self.moment, start, end).tolist()
+        allocated, with_stranded, reserved = levels(self.moment, start, end)[0].tolist()
         if not with_stranded:
             return Table([], note=f"Page {number:,} is {'cached' if reserved else 'not reserved'} after this event.")
-        rows = list(map(self._block_row, numpy.flatnonzero((kept.starts < end) & (kept.ends > start))))
+        keeps_the_page = (kept.starts < end) & (kept.ends > start)
+        rows = list(map(self._block_row, numpy.flatnonzero(keeps_the_page)))
         title = (
             f"Page {number:,} has {exact_size(allocated)} allocated and {exact_size(with_stranded - allocated)} "
             f"stranded. It is kept reserved by {counted(len(rows), 'block')}"
@@ -119,7 +135,7 @@ class PageView(Answer):
 
     def tiles(self, marked_page: int) -> Html:
         pages = self.pages
-        step = ceil_div(pages.places, MOST_TILES)
+        step = ceil_div(pages.places, MOST_TILES)  # pages in a tile
         borders = pages.drawn_at(self.moment, numpy.arange(0, pages.places + step, step))
         shares = levels(self.moment, borders[:-1], borders[1:]) / (step * pages.page_bytes)
         tiles = list(zip(pairwise(pages.numbers(borders)), shares.tolist(), strict=True))
@@ -151,20 +167,19 @@ class PageSlider(widgets.VBox):
         super().__init__()
         options = [(f"{source.allocator}, {source.subject}", source) for source in sources]
         self.choice = widgets.Dropdown(options=options, **labelled("pattern"))
-        self.choice.layout.display = None if sources[1:] else "none"
+        self.choice.layout.display = "none" if len(sources) == 1 else None
         self.choice.observe(self._open, "index")
         self.face, self.tables = widgets.HTML(), widgets.HTML()
         self.blocks = widgets.HTML(layout={"max_height": "15em", "overflow": "auto"})
         self._open()
 
     def _open(self, change: object = None) -> None:
-        self._source = source = self.choice.options[self.choice.index][1]
-        worst_pages = [row["page"] for row in PageView(source, source.first_event).worst_blocks()]
-        events = Scale("event", range(1, source.pages.events + 1), bounded=True)
-        self.event = SliderBox(events, source.first_event + 1, self._draw)
-        self.page = SliderBox(
-            Scale("page", range(source.pages.count), bounded=True), next(iter(worst_pages), 0), self._draw
-        )
+        _, self._source = self.choice.options[self.choice.index]
+        pages, event = self._source.pages, self._source.first_event
+        worst = PageView(self._source, event).worst_blocks()
+        page = worst[0]["page"] if worst else 0
+        self.event = SliderBox(Scale("event", range(1, pages.events + 1), bounded=True), event + 1, self._draw)
+        self.page = SliderBox(Scale("page", range(pages.count), bounded=True), page, self._draw)
         self.slider = self.event.slider
         # The page's control stays in view of the tiles, and above what changes its height.
         self.children = [self.choice, self.event, self.page, self.face, self.blocks, self.tables]

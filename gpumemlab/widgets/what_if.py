@@ -91,7 +91,8 @@ def what_if_plan(
     if not demand.grows:
         return view(1)
     answers = [made.n for made in plans if made.n] or [1]
-    return _with_sliders(view, static, [Scale("n", range(1, max(answers) * 11 // 10 + 2))], min(answers))
+    a_tenth_more = max(answers) + max(answers) // 10 + 1
+    return _with_sliders(view, static, [Scale("n", range(1, a_tenth_more + 1))], min(answers))
 
 
 def request_view(gpu: Profile, size: int, count: int) -> Html:
