@@ -71,7 +71,7 @@ class Overview:
 
 def _as_shown(run: Run) -> object:
     figures = tuple((name, cell(name, value)) for name, value in run.findings.items())
-    return run.gpu.origin, run.setting, run.record.status, run.verdict, figures
+    return run.gpu.origin, run.setting, run.record.status, run.record.provenance.gpumemlab, run.verdict, figures
 
 
 def _profile_gaps(gpu: Gpu) -> list[str]:
