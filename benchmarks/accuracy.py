@@ -46,15 +46,15 @@ def memory(row):
     snapshot = default_snapshot(row["job"], row["batch"])
     settings = snapshot.settings.changed_to(row["settings"])
     main_setting = settings in (Settings(), Settings(expandable_segments=True))
-    peak_target, least_target = (0.01, 0.02) if main_setting else (0.1, 0.1)
+    peak_target, minimum_target = (0.01, 0.02) if main_setting else (0.1, 0.1)
     peak = replay(snapshot.trace, {}, "torch", settings=settings).peak_bytes
     cells = [f"{row['job']} {row['batch']}", settings.name, format_size(int(row["reserved_peak"]))]
     cells.append(off(peak, row["reserved_peak"], peak_target))
     if not row["runs_at"]:
         return [*cells, "", ""]
-    least = minimum_memory(snapshot.trace, {}, "torch", settings)
+    minimum = minimum_memory(snapshot.trace, {}, "torch", settings)
     held_by = " (full GPU)" if row.get("held_by") == "full_card" else ""
-    return [*cells, format_size(int(row["runs_at"])) + held_by, off(least, row["runs_at"], least_target)]
+    return [*cells, format_size(int(row["runs_at"])) + held_by, off(minimum, row["runs_at"], minimum_target)]
 
 
 def ranking(job, batch):

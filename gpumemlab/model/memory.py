@@ -239,7 +239,8 @@ class FreeList:
         """Remove and return the smallest gap of at least `minimum` bytes, if it is smaller than `below`."""
         sizes = self._sizes
         index = bisect_left(sizes, minimum)
-        while index < len(sizes) and (size := sizes[index]) < below:
+        while index < len(sizes) and sizes[index] < below:
+            size = sizes[index]
             ranks = self._ranks[size]
             gap = self._gaps.get(heappop(ranks))
             if not ranks:

@@ -49,6 +49,7 @@ class Pool(ABC):
         for small, large in self.lists.values():
             if self.rules.caches and not small.private:
                 self._trim(small, self.rules.page_bytes)
+                # A large segment can have any size, but an address range goes back in whole pages.
                 self._trim(large, self.rules.large_page if self.rules.straddles else 0)
 
     def _trim(self, free_list: FreeList, page: int) -> None:
@@ -102,7 +103,8 @@ class SegmentPool(Pool):
         if size <= self._shared_max:
             free_list, unsplit, too_large = lists.small, 0, UNLIMITED
         elif self._caches:
-            free_list, (unsplit, too_large) = lists.large, self._limits(size)
+            free_list = lists.large
+            unsplit, too_large = self._limits(size)
         else:  # it has its pages to itself
             return self._new_segment(self.rules.segment(size), lists.large)
         block = free_list.take(size, too_large) or self._grow(size, free_list)
@@ -204,15 +206,18 @@ class ExpandablePool(Pool):
     def _best_with_growth(self, gap: Span, free_list: FreeList) -> Span:
         """A gap counts together with the hole after it, so the next gap by size may be the better fit."""
         passed = []
-        while (rival := free_list.take(gap.size)) and self._reach(rival) < self._reach(gap):
+        rival = free_list.take(gap.size)
+        while rival and self._reach(rival) < self._reach(gap):
             passed.append(gap)
-            gap = rival
+            gap, rival = rival, free_list.take(rival.size)
         for other in filter(None, [*passed, rival]):
             free_list.add(other)
         return gap
 
     def _reach(self, gap: Span) -> int:
-        return gap.size + gap.after.size if gap.after and gap.after in self._holes[gap.free_list] else gap.size
+        if gap.after and gap.after in self._holes[gap.free_list]:
+            return gap.size + gap.after.size
+        return gap.size
 
     def _grow(self, size: int, free_list: FreeList) -> Span:
         page = self.rules.page_for(size)
@@ -230,8 +235,10 @@ class ExpandablePool(Pool):
         for hole in sorted(holes, key=lambda hole: hole.start):
             run = [hole.before if hole.before and hole.before.free else hole]
             end = run[0].start + size
-            while run[-1].end < end and (after := run[-1].after) and (after.free or after in holes):
+            after = run[0].after
+            while after and after.start < end and (after.free or after in holes):
                 run.append(after)
+                after = after.after
             if run[-1].end >= end:
                 break
         missing = {span: min(span.size, round_up(end - span.start, page)) for span in run if span in holes}

@@ -31,7 +31,7 @@ _COMMENT = re.compile(r"\n#.*")
 
 @contextmanager
 def open_bytes(path: Path, limit: int) -> Iterator[BinaryIO]:
-    """A file's content, unpacked if it is compressed. Only its size on disk is held to `limit`."""
+    """A file's content, unpacked if it is compressed. Only its size on disk is checked against `limit`."""
     from xopen import xopen
 
     try:

@@ -20,10 +20,12 @@ def largest(
     good, bad = 0, last + 1
     n = max(1, min(guess, limit) // step)
     stride = max(1, int(precision * n))
-    while bad - good > max(1, precision * bad if bad <= last else 0):
+    near_enough = 1.0
+    while bad - good > near_enough:
         if passes(n * step):
             good, n = n, min(n + stride, last)
         else:
+            near_enough = max(1, precision * n)
             bad, n = n, n - stride
         stride *= 2
         if not good < n < bad:

@@ -6,6 +6,7 @@ mid-run, so the first state is found by undoing it.
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
@@ -57,7 +58,8 @@ class History:
         if not rules.straddles:
             self._note_addresses(changes)
         for end in sorted(step_ends):
-            if before := bisect_right(events, end, key=lambda entry: entry.get("time_us", end + 1)):
+            before = bisect_right(events, end, key=lambda entry: entry.get("time_us", math.inf))
+            if before:
                 self.trace.steps.append(self.earlier + before)
 
     def _read(self, entries: list[Entry], private_segments: list[Entry]) -> None:

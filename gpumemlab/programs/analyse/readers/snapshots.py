@@ -13,7 +13,7 @@ from ....model.pytorch import OCTAVES, VARIABLE, Settings, with_pytorch
 from ....model.reading import paused_collector
 from ....model.replay import Replay, replay
 from ....model.rules import Rules
-from ....model.sizes import MiB
+from ....model.sizes import MAX_BYTES, MiB
 from ....model.trace import AccountRow
 from .histories import Entry, History
 from .pickles import load_pickle
@@ -61,7 +61,7 @@ class Snapshot(History):
                 "as cuDNN does with workspaces, are left out."
             )
         if self.forced_trims and not self.trace.died:
-            notes.append("The GPU was full while this was recorded, which held the recorded peak down.")
+            notes.append("The GPU was full while this was recorded, which kept the recorded peak down.")
         return notes
 
     @cached_property
@@ -125,7 +125,7 @@ def _settings(stated: Mapping[str, Any], expandable: bool) -> Settings:
         settings = Settings(others=(text,))
     if "max_split_size" in stated:
         split = stated["max_split_size"]
-        settings = replace(settings, max_split_size_mb=split // MiB if 0 < split < 1 << 60 else None)
+        settings = replace(settings, max_split_size_mb=split // MiB if 0 < split < MAX_BYTES else None)
     if stated.get("roundup_power2_divisions"):
         divisions = tuple(map(int, stated["roundup_power2_divisions"].values()))[:OCTAVES]
         settings = replace(settings, roundup_power2_divisions=divisions if max(divisions) > 1 else ())

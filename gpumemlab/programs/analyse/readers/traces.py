@@ -22,6 +22,7 @@ from .snapshots import read_snapshots
 
 MAX_CSV_BYTES = 2 * GiB
 MAX_LINES = MAX_EVENTS + 1_000_000  # with the rows that are no events
+PLAIN_DIGITS = 15  # a size of up to this many is below the limit, and needs no parsing
 HEAD_BYTES = 64 * KiB
 
 REQUIRED = "op", "id", "size"
@@ -78,8 +79,9 @@ def parse_traces(text: str, source: str) -> TraceFile:
         raise InputError(f"{source} is over the limit of {MAX_EVENTS:,} events")
     line, separator, names = header
     names = _our_names(names)
-    if twice := [name for name in COLUMNS if names.count(name) > 1]:
-        raise InputError(f"{source}, line {line}: the column {twice[0]} is there twice")
+    for name in COLUMNS:
+        if names.count(name) > 1:
+            raise InputError(f"{source}, line {line}: the column {name} is there twice")
     table = read_table(text, source, line, separator, names)
     ops, ids, sizes, *others = (table[name].tolist() if name in names else repeat("") for name in COLUMNS)
     reader = _RowReader(separator)
@@ -121,7 +123,7 @@ class _RowReader:
         if not name and op in (ALLOC, FREE):
             raise InputError("the id is missing")
         if op == ALLOC:
-            count = int(size) if size.isdecimal() and len(size) < 16 else self._size(size)
+            count = int(size) if size.isdecimal() and len(size) <= PLAIN_DIGITS else self._size(size)
             if count or not _NULL_POINTER.fullmatch(name):  # a request for no bytes gets the null pointer
                 trace.allocate(name, count, where, allocator, stream, private_pool)
         elif op == FREE:
@@ -144,7 +146,7 @@ class _RowReader:
             sign = -1 if "-" in size else 1
             trace.account.append(AccountRow(name, sign * self._size(size.replace("-", "")), where))
         elif (op or name or size) and op not in ("op", "action"):  # not an empty row, nor the header again
-            raise InputError(f"the op is {repr(op) if op else 'missing':.40}: write alloc, free or refused")
+            raise InputError(f"the op is {op!r:.40}: write alloc, free or refused")
 
     def may_be_cut(self, op: str, name: str, size: str, last_columns: list[str]) -> bool:
         """For the last row of a file with no final newline. `last_columns` start with the one in which it ends."""
