@@ -11,6 +11,7 @@ from ...device.allocators import ALLOCATORS, is_out_of_memory
 from ...device.handle import GPU
 from ...device.pools import trim_pools
 from ...model.errors import InputError, OutOfMemory
+from ...model.sizes import round_up
 from .plan_file import PlanFile, Request
 
 MAX_ALLOCATIONS = 1_000_000
@@ -101,4 +102,5 @@ def _array(allocator: str, request: Request, ordinal: int) -> Any:
         pointer = cupy.cuda.malloc_async(size)
     else:
         pointer = cupy.get_default_memory_pool().malloc(size)
-    return cupy.ndarray(request.size, cupy.uint8, pointer + -pointer.ptr % request.alignment)
+    to_boundary = round_up(pointer.ptr, request.alignment) - pointer.ptr
+    return cupy.ndarray(request.size, cupy.uint8, pointer + to_boundary)

@@ -128,9 +128,10 @@ class Plan(Answer):
         if proof := self._proof:
             verdict = "Verified" if proof["as_predicted"] else "NOT as predicted"
             outcome = "the plan allocates" if proof["allocates"] else "the plan runs out of memory"
-            after = {None: "", True: ", and so does the next n", False: ", and the next n does not"}
+            if proof["next_allocates"] is not None:
+                outcome += ", and the next n allocates" if proof["next_allocates"] else ", and the next n does not"
             where = "simulator" if self.target.simulated else "GPU"
-            lines.append(f"{verdict} on the {where}: {outcome}{after[proof['allocates'] and proof['next_allocates']]}.")
+            lines.append(f"{verdict} on the {where}: {outcome}.")
         if self.host_bytes:
             lines.append(f"The host copies need {format_size(self.host_bytes)} of host memory.")
         return lines

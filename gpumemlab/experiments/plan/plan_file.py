@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -34,7 +35,7 @@ class Request(NamedTuple):
     @property
     def padded_size(self) -> int:
         """A size that surely holds the buffer at an aligned address."""
-        return self.size and self.size + self.alignment - BASE_ALIGNMENT
+        return self.size + self.alignment - BASE_ALIGNMENT if self.size else 0
 
 
 class Buffer(Schema):
@@ -56,7 +57,8 @@ class Buffer(Schema):
 
     def at(self, n: int, number: int) -> Request:
         is_list = self.count_per_item is not None
-        count = int(not is_list) if self.count is None else self.count
+        default_count = 0 if is_list else 1
+        count = default_count if self.count is None else self.count
         return Request(
             self.name or f"buffer {number}",
             self.size + self.size_per_item * n,
@@ -118,7 +120,7 @@ class Demand:
         sizes = self._function(n)
         if not isinstance(sizes, Mapping):
             listed = sizes if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
-            sizes = {f"buffer {number}": size for number, size in zip(range(1, MAX_BUFFERS + 2), listed, strict=False)}
+            sizes = {f"buffer {number}": size for number, size in enumerate(islice(listed, MAX_BUFFERS + 1), 1)}
         if len(sizes) > MAX_BUFFERS:
             raise InputError(f"at n = {n:,} there are over {MAX_BUFFERS:,} buffers: use count_per_item instead")
         return [Request(str(name), _size(name, size)) for name, size in sizes.items()]

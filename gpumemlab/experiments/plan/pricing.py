@@ -13,6 +13,7 @@ from ...model.sizes import MAX_BYTES, MiB, format_size
 from .memory import Memory
 from .plan_file import PlanFile, Request
 
+GUESSES = 4
 MAX_GROWTH = 1024  # of n from one guess to the next, since a function may build a list that long
 
 
@@ -66,18 +67,20 @@ class Pricing:
     def at(self, n: int) -> Outcome:
         packed, reserve = self._packed(n), self._spec.reserve
         cost = sum(packed.costs) + sum(self.limit_costs.values())
-        needs = f"it costs {format_size(cost)}" + (f" beside the reserve of {format_size(reserve)}" if reserve else "")
-        shortfalls = {
-            "": 0,
-            f"{needs}, and {format_size(self.available_bytes)} can be allocated": cost + reserve - self.available_bytes,
-            f"the pool would grow by {format_size(packed.pool_bytes)}, past its limit": self._over_limit_bytes(n),
-        }
-        if not packed.fits and not any(short > 0 for short in shortfalls.values()):  # the regions are in the way
+        needs = f"it costs {format_size(cost)}"
+        if reserve:
+            needs += f" beside the reserve of {format_size(reserve)}"
+        short, reason = max(0, cost + reserve - self.available_bytes), ""
+        if self._over_limit_bytes(n) > short:
+            short = self._over_limit_bytes(n)
+            reason = f"the pool would grow by {format_size(packed.pool_bytes)}, past its limit"
+        elif short:
+            reason = f"{needs}, and {format_size(self.available_bytes)} can be allocated"
+        elif not packed.fits:
+            short = 1 + largest(lambda more_bytes: not self._pack(n, more_bytes).fits, guess=MiB)
             sizes = " and ".join(map(format_size, self._regions))
-            too_little = largest(lambda more_bytes: not self._pack(n, more_bytes).fits, MiB)
-            shortfalls[f"{needs}, and the GPU has regions of {sizes} that no buffer can span"] = too_little + 1
-        reason = max(shortfalls, key=lambda reason: shortfalls[reason])
-        return Outcome(n, packed.costs, cost, max(0, self.available_bytes - cost), shortfalls[reason], reason)
+            reason = f"{needs}, and the GPU has regions of {sizes} that no buffer can span"
+        return Outcome(n, packed.costs, cost, max(0, self.available_bytes - cost), short, reason)
 
     def largest_n(self) -> int:
         """The largest multiple of `multiple_of` that fits, or 0."""
@@ -85,7 +88,7 @@ class Pricing:
         first_size = sum(request.size * request.copies for request in self.requests(step))
         guess = step * min(MAX_GROWTH, 1 + usable // (1 + first_size))
         # Packing is slow and costs are nearly linear, so lines from the first size lead close to the answer.
-        for _ in range(4):
+        for _ in range(GUESSES):
             growth = sum(self._packed(guess).costs) - first_size
             on_the_line = step + (guess - step) * (usable - first_size) // growth if growth > 0 else MAX_BYTES
             guess = max(step, min(on_the_line, MAX_GROWTH * guess))

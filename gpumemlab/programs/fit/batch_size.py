@@ -22,6 +22,7 @@ Snapshots = Mapping[Any, Any] | Iterable[tuple[Any, Any]]  # by batch size
 USUAL_MARGIN, ROUGH_MARGIN, MARGIN_OF_UNMATCHED = 0.03, 0.16, 0.125
 # Two snapshots are of one job if most of each pairs off with the other, or all of the shorter one does.
 MOSTLY, WHOLLY = 0.75, 0.95
+NEXT_TO_NOTHING, FIXED_TOLERANCE = 0.001, 0.1  # shares of all the bytes, and of those that do not grow
 
 
 @dataclass(repr=False)
@@ -137,7 +138,7 @@ def _read(from_: Snapshots) -> list[tuple[int, list[Source]]]:
 
 
 def _require_one_job(larger: Scaling, smaller: Scaling) -> None:
-    if larger.growing_bytes <= sum(larger.source.trace.sizes) / 1000:
+    if larger.growing_bytes <= NEXT_TO_NOTHING * sum(larger.source.trace.sizes):
         raise InputError("next to nothing grows between the snapshots: are they of one batch size?")
     less_paired, more_paired = sorted(each.paired_bytes / max(1, each.growing_bytes) for each in (larger, smaller))
     if less_paired < MOSTLY and more_paired < WHOLLY:
@@ -147,7 +148,7 @@ def _require_one_job(larger: Scaling, smaller: Scaling) -> None:
         )
     less_fixed, more_fixed = sorted([larger.peak_bytes(0), smaller.peak_bytes(0)])
     # Blocks from before a history may be taken as fixed in error.
-    if more_fixed - less_fixed > more_fixed / 10 + larger.earlier_bytes:
+    if more_fixed - less_fixed > FIXED_TOLERANCE * more_fixed + larger.earlier_bytes:
         raise InputError(
             f"the snapshots are not the same job: what does not grow with the batch takes {format_size(less_fixed)} "
             f"in one and {format_size(more_fixed)} in the other. Record both with the same model, optimizer and steps"

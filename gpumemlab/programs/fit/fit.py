@@ -6,25 +6,22 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from ...device.devices import resolve
 from ...model.errors import InputError, RunError
-from ...model.search import largest
-from ...model.sizes import MiB, format_size, parse_count, round_up
+from ...model.sizes import MiB, format_size, parse_count
 from ...plots.answer import Answer, Table
 from ..errors.recognise import is_out_of_memory
 from ..live.release import forget_tracebacks
+from .search import largest_lasting
 from .trials import Trials, Try
 
 if TYPE_CHECKING:
     from .batch_size import BatchSize, Snapshots
 
 Whole = int | float | str  # such as 1e6 or "4,096"
-MAX_GROWTH = 512  # of n, from one short try to the next
-REACH = 16  # a line through two peaks is followed to this many times the larger n
 
 
 @dataclass(repr=False)
@@ -93,7 +90,7 @@ def fit(
         forget_tracebacks()
     trials = Trials(job, gpu.ordinal if gpu else None, allow_fill, quiet)
     with _libraries_prepared(trials):
-        n = _search(trials, start, most // step * step, step)
+        n = largest_lasting(trials, start, most // step * step, step)
     if not n:
         raise RunError(f"the job runs out of memory even at n = {step:,}")
     notes = []
@@ -124,43 +121,3 @@ def _libraries_prepared(trials: Trials) -> Iterator[None]:
 def _compiled_graphs() -> int:
     dynamo = sys.modules.get("torch._dynamo.utils")
     return dynamo.counters["stats"]["unique_graphs"] if dynamo else 0
-
-
-def _search(trials: Trials, start: int, most: int, step: int) -> int:
-    """Short tries show how the peak grows, and long ones begin where that line fills the memory.
-
-    Each new size can cost seconds while cuDNN builds kernels for it, so it tries few.
-    """
-    short = partial(trials.passes, runs=2)  # the second run has the optimizer's state from its start
-    n = min(round_up(start, step), most)
-    while True:
-        ran = largest(short, n, n, step, precision=0.5)
-        guess, is_sure = _fills_memory(trials)
-        if is_sure or not guess or ran < n or ran == most:
-            break
-        n = min(round_up(max(2 * n, min(guess // 3, MAX_GROWTH * n)), step), most)
-    if not ran:
-        return 0
-
-    n = max(ran, min(guess, n if ran < n else most) // step * step)
-    precision = 0.025 if trials.trains else 0.01  # an optimizer's state fragments the cache, which blurs the limit
-    if not guess:  # with no peak to read, no try ends early: so only the last ones are long
-        n = most = largest(short, n, most, step, precision)
-    elif trials.passes(n) and _fills_memory(trials)[0] <= n * (1 + precision):
-        return n
-    return largest(trials.passes, n, most, step, precision)
-
-
-def _fills_memory(trials: Trials) -> tuple[int, bool]:
-    """The n at which the peak nearly fills the memory, and whether that can be trusted; 0 where no peak is seen."""
-    base = trials.resting_bytes
-    growths = [(tried.n, tried.peak_bytes - base) for tried in trials.tries if (tried.peak_bytes or 0) > base]
-    if not growths:
-        return 0, False
-    (_, first), (n, growth) = growths[0], growths[-1]
-    # At small n the optimizer's own peak hides the batch's, so a line goes only through peaks well above the first.
-    earlier = [(size, other) for size, other in growths if 2 * first < other < growth and size < n]
-    smaller, smaller_growth = earlier[-1] if earlier else (0, 0)
-    full = n + (trials.available_bytes - base - growth) * (n - smaller) / (growth - smaller_growth)
-    aim = 0.97 if trials.trains else 0.996  # the rest is lost to fragmentation and to whole pages
-    return max(1, int(aim * full)), full < REACH * n and bool(earlier or first < growth / 25)

@@ -13,6 +13,7 @@ from ...model.trace import Trace
 from ..analyse.sources import Source
 
 NEARBY = 2  # in blocks
+BACKWARD_PENALTY = 4  # a twin further on is likelier than one that was already passed
 PADDING = 0.05  # of a workspace
 # A reduction in PyTorch takes a buffer for partial results, then a few semaphores, and frees both.
 # The buffer grows until the kernel fills the GPU, at about 1 MiB for each of an H100's multiprocessors.
@@ -66,20 +67,14 @@ class Scaling:
 
         for block in range(len(self._powers), len(trace.sizes)):
             line, size = lines.get(trace.where[block]), trace.sizes[block]
-            candidates: list[tuple[int, int, int | None]] = []
-            for power in 0, 1, 2:
-                blocks = twins[line, round(size * ratio**power, 3)]
-                place = bisect_left(blocks, expected)
-                for near in blocks[max(0, place - 1) : place + 1]:
-                    if power < 2 or near == expected:  # a square that is wrong would outgrow all else
-                        # A twin further on is likelier than one that was already passed.
-                        candidates.append((max(near - expected, 4 * (expected - near)), power, near))
-            _, power, twin = min(candidates, default=(0, 1, None))
+            by_power = [twins[line, round(size * ratio**power, 3)] for power in (0, 1, 2)]
+            power, twin = _next_twin(by_power, expected)
+            growing_bytes = size if power else 0
 
             if twin is not None and abs(twin - expected) <= NEARBY:
                 expected = twin + 1
-                self.paired_bytes += size * bool(power)
-                self.growing_bytes += size * bool(power)
+                self.paired_bytes += growing_bytes
+                self.growing_bytes += growing_bytes
             elif block in self._reductions:
                 power = 1
             elif block in self._workspaces:  # these come in all sizes, so a far twin is chance
@@ -88,12 +83,27 @@ class Scaling:
             elif size in earlier_sizes:  # its twin was made before the other history
                 power = 0
             else:
-                self.growing_bytes += size * bool(power)
+                self.growing_bytes += growing_bytes
                 if twin is None:
                     self.unmatched_bytes += size
                 else:
                     expected = twin + 1
             self._powers.append(power)
+
+
+def _next_twin(twins_by_power: list[list[int]], expected: int) -> tuple[int, int | None]:
+    """The power and number of the twin nearest to the expected block. With no twin, the power is 1."""
+    candidates = []
+    for power, twins in enumerate(twins_by_power):
+        place = bisect_left(twins, expected)
+        for twin in twins[max(0, place - 1) : place + 1]:
+            distance = twin - expected if twin >= expected else BACKWARD_PENALTY * (expected - twin)
+            if power < 2 or distance == 0:  # a square that is wrong would outgrow all else
+                candidates.append((distance, power, twin))
+    if not candidates:
+        return 1, None
+    _, power, twin = min(candidates)
+    return power, twin
 
 
 def _earlier_sizes(source: Source) -> array[int]:

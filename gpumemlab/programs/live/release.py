@@ -18,6 +18,7 @@ from ...model.sizes import format_size
 from ...plots.answer import Answer, Table
 
 MAX_OBJECTS = 100_000  # searched under each variable
+LAST_OUTPUTS = "__", "___"  # IPython's
 # Through code and through the shell, every variable would reach every array.
 SKIPPED_TYPES = type, types.ModuleType, types.FunctionType, types.MethodType
 SHELL_MODULES = "IPython", "ipykernel", "ipywidgets"
@@ -111,13 +112,13 @@ def _holders(variables: Mapping[str, Any]) -> dict[str, int]:
     """Bytes by variable, largest first. Those that reach one block are named together, as it goes with the last."""
     names: dict[tuple[int, int], list[str]] = defaultdict(list)
     for name, value in list(variables.items()):
-        if not name.startswith("__") or not name.strip("_"):  # `__` is one of IPython's last outputs
+        if not name.startswith("__") or name in LAST_OUTPUTS:
             for block in _blocks_under(value, variables):
                 names[block].append(name)
     held: Counter[str] = Counter()
     for (_, size), holders in names.items():
         held[", ".join(holders)] += size
-    return dict((+held).most_common())
+    return {holders: size for holders, size in held.most_common() if size}
 
 
 def _blocks_under(root: Any, namespace: object) -> set[tuple[int, int]]:
