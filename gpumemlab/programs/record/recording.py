@@ -174,7 +174,10 @@ class Recording(Answer):
         return self.plot().html() if self._sources and self.trace else Html()
 
     def tables(self) -> list[Table]:
-        return [Table(self.lines, "At the peak", note=NEXT_STEP)] if self._sources else []
+        if not self._sources:
+            return []
+        rows = [{"allocated_bytes" if key == "held_bytes" else key: row[key] for key in row} for row in self.lines]
+        return [Table(rows, "At the peak", note=NEXT_STEP)]
 
     def caveats(self) -> list[str]:
         return self.notes
