@@ -24,11 +24,38 @@ if TYPE_CHECKING:
 MOST_SIZES = 10
 CLOSE = 0.005  # a replay this near to the recorded peak needs no caveat
 PICTURES = ".png", ".svg", ".pdf", ".jpg"
-JSON_KEYS = """
-    cause fits least_bytes context_bytes overhead_bytes room_bytes first_refused refused peak_bytes requested_peak_bytes
-    recorded_peak_bytes replayed_peak_bytes parts kinds lines worst_sizes worst_lines never_freed settings changes paste
-    gpus process_peak_bytes account allocator origin simulated exact basis notes
-""".split()  # noqa: SIM905
+JSON_KEYS = (
+    "cause",
+    "fits",
+    "least_bytes",
+    "context_bytes",
+    "overhead_bytes",
+    "room_bytes",
+    "first_refused",
+    "refused",
+    "peak_bytes",
+    "requested_peak_bytes",
+    "recorded_peak_bytes",
+    "replayed_peak_bytes",
+    "parts",
+    "kinds",
+    "lines",
+    "worst_sizes",
+    "worst_lines",
+    "never_freed",
+    "settings",
+    "changes",
+    "paste",
+    "gpus",
+    "process_peak_bytes",
+    "account",
+    "allocator",
+    "origin",
+    "simulated",
+    "exact",
+    "basis",
+    "notes",
+)
 
 
 class Analysis(Diagnosis, Answer):
@@ -108,7 +135,7 @@ class Analysis(Diagnosis, Answer):
         return wording.notes(self)
 
     def verdict(self) -> list[str]:
-        worst = f" (the worst of {len(self.every_gpu)})" if self.every_gpu[1:] else ""
+        worst = f" (the worst of {len(self.every_gpu)})" if len(self.every_gpu) > 1 else ""
         return wording.verdict(self, self.name + worst)
 
     def figure(self) -> markup.Html:
@@ -131,11 +158,12 @@ class Analysis(Diagnosis, Answer):
         return wording.advice(self)
 
     def caveats(self) -> list[str]:
-        overhead = [self.overhead.note] if self.gpu_memory else []
-        matches = (
-            self.recorded_peak_bytes and abs((self.replayed_peak_bytes or 0) / self.recorded_peak_bytes - 1) < CLOSE
-        )
-        return self.notes + overhead + ([] if matches or self.doubt else [self.basis])
+        caveats = self.notes
+        if self.gpu_memory:
+            caveats.append(self.overhead.note)
+        if not self.doubt and (self.replay_error is None or abs(self.replay_error) >= CLOSE):
+            caveats.append(self.basis)
+        return caveats
 
     def to_dict(self) -> dict[str, Any]:
         figures = {key: getattr(self, key) for key in JSON_KEYS}
@@ -196,7 +224,7 @@ def cost(
         )
     for job in jobs:
         job.every_gpu = jobs
-    return max(jobs, key=_trouble) if jobs[1:] else jobs[0]
+    return max(jobs, key=_trouble) if len(jobs) > 1 else jobs[0]
 
 
 def analyse(source: Any, html: str | Path | None = None, **options: Any) -> Analysis:

@@ -30,32 +30,29 @@ class Difference(Answer):
 
     @property
     def lines(self) -> list[Row]:
-        held = ({row["where"]: row["held_bytes"] for row in source.usage.lines} for source in (self.a, self.b))
-        return [{"where": where, **row} for where, row in _changes(*held).items()]
+        changes = _changes(_by_line(self.a), _by_line(self.b))
+        return [{"where": where, **row} for where, row in changes.items()]
 
     def verdict(self) -> list[str]:
         a, b = self.a.usage.peak_bytes, self.b.usage.peak_bytes
-        change = f"{format_size(abs(b - a))} {'more' if b > a else 'less'} than" if a != b else "as much as"
+        change = "as much as"
+        if a != b:
+            change = f"{format_size(abs(b - a))} {'more' if b > a else 'less'} than"
         return [f"B ({self.b.name}) allocates {change} A ({self.a.name}): {format_size(b)} against {format_size(a)}."]
 
     def tables(self) -> list[Table]:
+        by_kind = {heading(kind): row for kind, row in self.kinds.items()}
+        by_line = {row["where"]: row for row in self.lines}
+        return [self._table("kind", by_kind), self._table("line", by_line)]
+
+    def _table(self, by: str, changes: dict[str, Row]) -> Table:
         smallest = NOTABLE_SHARE * max(self.a.usage.peak_bytes, self.b.usage.peak_bytes)
-        named = {
-            "kind": {heading(kind): row for kind, row in self.kinds.items()},
-            "line": {row["where"]: row for row in self.lines},
-        }
-        return [
-            Table(
-                [
-                    {by: name, "from_bytes": row["a"], "to_bytes": row["b"], "change": _signed(row["change"])}
-                    for name, row in rows.items()
-                    if (row["change"] if self.growth_only else abs(row["change"])) > smallest
-                ],
-                f"{self.title}, by {by}",
-                most=MOST_ROWS,
-            )
-            for by, rows in named.items()
+        rows = [
+            {by: name, "from_bytes": row["a"], "to_bytes": row["b"], "change": _signed(row["change"])}
+            for name, row in changes.items()
+            if row["change"] > smallest or (row["change"] < -smallest and not self.growth_only)
         ]
+        return Table(rows, f"{self.title}, by {by}", most=MOST_ROWS)
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"kinds": self.kinds, "lines": self.lines}
@@ -75,6 +72,10 @@ def compare(a: Any, b: Any) -> Answer:
     from ...report import comparison
 
     return comparison.compare(a, b)
+
+
+def _by_line(source: Source) -> dict[str, int]:
+    return {row["where"]: row["held_bytes"] for row in source.usage.lines}
 
 
 def _fullest(given: Any) -> Source:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cached_property
 
 from ...device.allocators import ALLOCATORS
-from ...model.sizes import format_size
 from ...model.trace import FailedAllocation
 from ...plots.answer import Row
 from ..cause import Figures, Verdict, find_cause, is_impossible
@@ -13,6 +12,9 @@ from .leaks import Leak
 from .prediction import VIRTUAL, Prediction
 from .ranking import Ranking
 from .usage import Array, before, totals
+
+NO_HISTORY = "the snapshot has no history, so it shows only one moment"
+NO_WHOLE_STEP = "the history starts mid-run, and has no whole step"
 
 REPLAY_TOLERANCE = 0.1  # of the recorded peak
 SEEN_SHARE = 0.8  # of what was reserved before a history: one that allocates less may have missed the peak
@@ -32,21 +34,21 @@ class Diagnosis(Prediction):
         """Why the recording cannot tell what the job needs, if it cannot."""
         snapshot = self.source.snapshot
         for name in self.allocators:
-            if not (ALLOCATORS[name].has_model if name in ALLOCATORS else name == VIRTUAL):
+            has_model = name in ALLOCATORS and ALLOCATORS[name].has_model
+            if not has_model and name != VIRTUAL:
                 return f"there is no model of the allocator {name}: name another, or measure it with gpumemlab.gpu()"
         if self.measured.partial and not snapshot:
             return "only a part of the run was recorded"
         if not snapshot or self.source.idle:
             return ""
         if not snapshot.has_history:
-            return "the snapshot has no history, so it shows only one moment"
+            return NO_HISTORY
         has_whole_step = len(self.source.steps) > 1
         missed_peak = self.requested_peak_bytes < SEEN_SHARE * snapshot.recorded.used[0]
         if snapshot.starts_mid_run and not has_whole_step and (self.source.wrapped or missed_peak):
-            return "the history starts mid-run, and has no whole step"
-        recorded, replayed = snapshot.recorded.peak_bytes, self.replayed_peak_bytes or 0
-        if recorded and abs(replayed - recorded) > REPLAY_TOLERANCE * recorded:
-            return f"the replay reserves {format_size(replayed)}, far from the recorded {format_size(recorded)}"
+            return NO_WHOLE_STEP
+        if self.replay_error and abs(self.replay_error) > REPLAY_TOLERANCE:
+            return f"the replay is {self.replay_error:+.0%} from the recorded peak"
         return ""
 
     @property
@@ -111,47 +113,44 @@ class Diagnosis(Prediction):
     @property
     def refused(self) -> list[Row]:
         """The allocations that failed when the trace was recorded."""
-        return [
-            {
-                "size_bytes": failure.size,
-                "where": failure.where,
-                "after_events": failure.event,
-                "live_bytes": figures.allocated,
-                "held_bytes": figures.reserved,
-                "free_bytes": failure.free_bytes,
-                "cause": find_cause(figures).cause,
-            }
-            for failure in self.source.trace.failures
-            for figures in [self._recorded_figures(failure)]
-        ]
+        return list(map(self._failure_row, self.source.trace.failures))
+
+    def _failure_row(self, failure: FailedAllocation) -> Row:
+        figures = self._recorded_figures(failure)
+        return {
+            "size_bytes": failure.size,
+            "where": failure.where,
+            "after_events": failure.event,
+            "live_bytes": figures.allocated,
+            "held_bytes": figures.reserved,
+            "free_bytes": failure.free_bytes,
+            "cause": find_cause(figures).cause,
+        }
 
     @cached_property
     def failure(self) -> tuple[FailedAllocation, Figures] | None:
         """The allocation to explain: the last that failed, or one that would fail in the memory that is asked about."""
         failures, misfit = self.source.trace.failures, self.misfit
-        if failures and not (misfit and (self.has_budget or failures[-1].free_bytes is None)):
+        lacks_figures = failures and failures[-1].free_bytes is None
+        replay_says_more = misfit and (self.has_budget or lacks_figures)
+        if failures and not replay_says_more:
             return failures[-1], self._recorded_figures(failures[-1])
-        room = self.room_bytes
-        if not misfit or not room:  # where the overhead takes all, no one allocation is to blame
+        available = self.room_bytes
+        if not misfit or not available:  # where the overhead takes all, no one allocation is to blame
             return None
-        if self.requested_peak_bytes > room:  # an earlier failure may be of fragmentation, but mending that is no cure
-            event = int((self.requested > room).argmax())
+        if (
+            self.requested_peak_bytes > available
+        ):  # an earlier failure may be of fragmentation, but mending that is no fix
+            event = int((self.requested > available).argmax())
             misfit = self.trace.request(self.trace.blocks[event], event)
-        used = self.used.clip(max=room)
-        return misfit, self._figures(misfit, used, room - before(used, misfit))
+        used = self.used.clip(max=available)
+        return misfit, self._figures(misfit, used, available - before(used, misfit))
 
     @cached_property
     def finding(self) -> Verdict:
         """A leak is the cause of a failure only if it would have covered the shortfall."""
         if not self.failure:
-            causes = {
-                "outside-pool": self.measured.failure,
-                "shortage": self.is_too_large,
-                "leak": self.leaks,
-                "unknown": self.doubt,
-                "none": True,
-            }
-            return Verdict(next(cause for cause, holds in causes.items() if holds), "")
+            return Verdict(self._cause_without_failure(), "")
         request, figures = self.failure
         found = find_cause(figures)
         shortfall = self.least_bytes - (self.room_bytes or 0) if self.misfit else request.size - (figures.free or 0)
@@ -159,6 +158,15 @@ class Diagnosis(Prediction):
         if found.cause != "bad-size" and leaked and leaked >= shortfall:
             return Verdict("leak", found.evidence)
         return found
+
+    def _cause_without_failure(self) -> str:
+        if self.measured.failure:
+            return "outside-pool"
+        if self.is_too_large:
+            return "shortage"
+        if self.leaks:
+            return "leak"
+        return "unknown" if self.doubt else "none"
 
     @property
     def cause(self) -> str:
@@ -175,4 +183,4 @@ class Diagnosis(Prediction):
         if self.is_pytorch or self.source.snapshot or self.measured.partial:
             return []
         left = usage.blocks[usage.blocks.died == usage.events]
-        return totals(left, "line" if usage.has_lines else "bytes", held_bytes="bytes")
+        return totals(left, usage.caller_column, held_bytes="bytes")

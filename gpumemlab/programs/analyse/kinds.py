@@ -18,6 +18,7 @@ WEIGHTS, GRADIENTS, STATE, OPTIMIZER_TEMPORARIES, ACTIVATIONS, TEMPORARIES, OTHE
 
 EARLIER = "earlier"  # the phase of a block from before the history that has no stack
 WORKSPACE_BYTES = 32 * MiB, 8320 * KiB, MiB  # cuBLAS's on Hopper and before it, and cuBLASLt's
+WORKSPACES = 2  # of each size: one for the forward pass's thread, and one for the backward pass's
 STATES_PER_WEIGHT = 2  # Adam's
 
 BACKWARD, FORWARD, OPTIMIZER, BUILDING, OUTSIDE = "backward", "forward", "optimizer", "building", "outside"
@@ -70,57 +71,95 @@ def backward_passes(blocks: DataFrame) -> DataFrame:
     return blocks.born[blocks.phase == BACKWARD].groupby(forward_so_far).agg(["first", "last"])
 
 
-def classify(blocks: DataFrame, stacks: list[Stack], steps: Array, end: int, annotated: bool) -> Array:
-    """The kind of each block. What is freed from the event `end` on counts as never freed.
+class Classifier:
+    """Each method gives a yes or no for every block."""
 
-    The ends of `annotated` steps are exact, and come before the gradients are freed.
-    """
-    phase, born, died = blocks.phase, blocks.born, blocks.dropped
-    recorded = blocks[blocks.recorded]
-    passes = backward_passes(recorded)
-    start = recorded.born[recorded.phase.isin([FORWARD, BACKWARD])].min()
-    steps_lived = steps.searchsorted(died, "right") - steps.searchsorted(born, "right")
-    never_freed = died >= end
-    is_earlier = phase == EARLIER
+    def __init__(self, blocks: DataFrame, stacks: list[Stack], steps: Array, end: int, annotated: bool) -> None:
+        """What is freed from the event `end` on counts as never freed. The ends of `annotated` steps are exact."""
+        self.blocks, self.stacks, self.steps, self.annotated = blocks, stacks, steps, annotated
+        self.phase, self.end = blocks.phase, end
+        self.never_freed = blocks.dropped >= end
+        self.steps_lived = steps.searchsorted(blocks.dropped, "right") - steps.searchsorted(blocks.born, "right")
 
-    # A gradient has the size of a weight, and outlives the backward pass that made it.
-    own_pass = passes["last"].searchsorted(born)
-    end_of_pass = numpy.append(passes["last"], 0)[own_pass]
-    weight_sized = blocks.bytes.isin(blocks.bytes[(phase == BUILDING) | ((born < start) & (steps_lived >= len(steps)))])
-    outlives = (steps_lived > 0) | never_freed if annotated else died > end_of_pass
-    gradient = (phase == BACKWARD) & outlives & (weight_sized | (steps_lived == 1))
+        recorded = blocks[blocks.recorded]
+        self.first_pass_starts = recorded.born[recorded.phase.isin([FORWARD, BACKWARD])].min()
+        self.pass_ends = backward_passes(recorded)["last"]
+        self.pass_number = self.pass_ends.searchsorted(blocks.born)
 
-    candidates = never_freed & ~phase.isin([BUILDING, OPTIMIZER]) & blocks.bytes.isin(WORKSPACE_BYTES)
-    workspace = candidates & (candidates.groupby(blocks.bytes).transform("sum") <= 2)  # one for each thread
+    def kinds(self) -> Array:
+        """The first rule that holds gives a block's kind."""
+        rules = [
+            (self._is_cublas_workspace(), OTHER),
+            (self._is_state(), STATE),
+            ((self.phase == BUILDING) | self._is_resident(), WEIGHTS),
+            (self._is_gradient(), GRADIENTS),
+            ((self.phase == EARLIER) & self._has_size_of_a_weight(), GRADIENTS),
+            (self.phase == OPTIMIZER, OPTIMIZER_TEMPORARIES),
+            (self.steps_lived > 1, OTHER),
+            (self.blocks.dropped < self.first_pass_starts, OTHER),
+            (self._is_temporary(), TEMPORARIES),
+        ]
+        conditions, kinds = zip(*rules, strict=True)
+        return numpy.select(conditions, kinds, ACTIVATIONS)
 
-    initialises = numpy.array([stack.has(":_init_group$") for stack in stacks])[blocks.stack_number]
-    state = (phase == OPTIMIZER) & ((steps_lived > 0) | initialises)
-    resident = is_earlier & (never_freed | (steps_lived >= max(len(steps), 1)))
-    if not (state & blocks.recorded).any():
-        # Without stacks, each gradient of a pass accounts for one weight of its size, and for the optimizer's state.
-        gradients = blocks.bytes.map(gradient.groupby([blocks.bytes, own_pass]).sum().groupby(level=0).max())
-        number_of_its_size = resident.groupby(blocks.bytes).cumsum()
-        state |= resident & number_of_its_size.between(gradients + 1, (1 + STATES_PER_WEIGHT) * gradients)
+    def _stack_has(self, pattern: str) -> Array:
+        matches = numpy.array([stack.has(pattern) for stack in self.stacks])
+        return matches[self.blocks.stack_number]
 
-    recomputed = numpy.array([stack.has(r"(?s):_call_impl$.*/checkpoint\.py") for stack in stacks])[blocks.stack_number]
-    next_born = born.shift(-1, fill_value=end)
-    rules = [
-        (workspace, OTHER),
-        (state, STATE),
-        ((phase == BUILDING) | resident, WEIGHTS),
-        (gradient | (is_earlier & weight_sized), GRADIENTS),
-        (phase == OPTIMIZER, OPTIMIZER_TEMPORARIES),
-        ((steps_lived > 1) | (died < start), OTHER),
-        ((died < next_born) | ((phase == BACKWARD) & ~recomputed), TEMPORARIES),
-    ]
-    return numpy.select(*zip(*rules, strict=True), ACTIVATIONS)
+    def _is_cublas_workspace(self) -> Series:
+        has_its_size = self.blocks.bytes.isin(WORKSPACE_BYTES)
+        could_be = has_its_size & self.never_freed & ~self.phase.isin([BUILDING, OPTIMIZER])
+        how_many = could_be.groupby(self.blocks.bytes).transform("sum")
+        return could_be & (how_many <= WORKSPACES)
+
+    def _is_resident(self) -> Series:
+        """It has no stack, and is there from before the history to its end."""
+        lives_through_all_steps = self.steps_lived >= max(len(self.steps), 1)
+        return (self.phase == EARLIER) & (self.never_freed | lives_through_all_steps)
+
+    def _has_size_of_a_weight(self) -> Series:
+        always_there = (self.blocks.born < self.first_pass_starts) & (self.steps_lived >= len(self.steps))
+        weights = self.blocks[(self.phase == BUILDING) | always_there]
+        return self.blocks.bytes.isin(weights.bytes)
+
+    def _is_gradient(self) -> Series:
+        """It outlives the backward pass that made it. A sharded one has no weight's size, but lasts just one step."""
+        if self.annotated:
+            outlives_its_pass = (self.steps_lived > 0) | self.never_freed
+        else:
+            end_of_its_pass = numpy.append(self.pass_ends, 0)[self.pass_number]
+            outlives_its_pass = self.blocks.dropped > end_of_its_pass
+        return (self.phase == BACKWARD) & outlives_its_pass & (self._has_size_of_a_weight() | (self.steps_lived == 1))
+
+    def _is_state(self) -> Series:
+        is_kept = (self.steps_lived > 0) | self._stack_has(":_init_group$")
+        state = (self.phase == OPTIMIZER) & is_kept
+        if (state & self.blocks.recorded).any():
+            return state
+        return state | self._is_state_by_size()
+
+    def _is_state_by_size(self) -> Series:
+        """Without stacks, each gradient of a pass accounts for one weight of its size, and then for its state."""
+        sizes, resident = self.blocks.bytes, self._is_resident()
+        gradients_by_size_and_pass = self._is_gradient().groupby([sizes, self.pass_number]).sum()
+        weights_by_size = gradients_by_size_and_pass.groupby(level=0).max()
+        weights = sizes.map(weights_by_size)
+        number_in_its_size = resident.groupby(sizes).cumsum()
+        return resident & number_in_its_size.between(weights + 1, weights + STATES_PER_WEIGHT * weights)
+
+    def _is_temporary(self) -> Series:
+        next_allocation = self.blocks.born.shift(-1, fill_value=self.end)
+        freed_at_once = self.blocks.dropped < next_allocation
+        recomputed = self._stack_has(r"(?s):_call_impl$.*/checkpoint\.py")
+        return freed_at_once | ((self.phase == BACKWARD) & ~recomputed)
 
 
 def origins(blocks: DataFrame, stacks: list[Stack]) -> Series:
     """The code behind each block. One of the backward pass takes that of the large activation that is freed next."""
-    names = Series([stack.origin() for stack in stacks]).iloc[blocks.stack_number].set_axis(blocks.index)
-    freed = blocks.died[(blocks.kind == ACTIVATIONS) & (blocks.bytes >= MiB)].sort_values()
-    following = numpy.append(names[freed.index], "")[freed.searchsorted(blocks.born)]
-    is_backward = (blocks.phase == BACKWARD) & (names == "") & (following != "")
-    names = names.mask(is_backward, "backward pass of " + following.astype(object))
+    names = blocks.stack_number.map(Series([stack.origin() for stack in stacks]))
+    large_activations = blocks[(blocks.kind == ACTIVATIONS) & (blocks.bytes >= MiB)].sort_values("died")
+    freed_next = large_activations.died.searchsorted(blocks.born)
+    forward_names = numpy.append(names[large_activations.index], "")[freed_next]
+    is_backward = (blocks.phase == BACKWARD) & (names == "") & (forward_names != "")
+    names = names.mask(is_backward, "backward pass of " + forward_names.astype(object))
     return names.mask(names == "", blocks.line)

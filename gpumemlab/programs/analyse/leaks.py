@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy
-from pandas import DataFrame
+from pandas import DataFrame, Series
 
 from ...model.sizes import KiB, format_size
 from .kinds import BACKWARD, BUILDING, FORWARD, OPTIMIZER
@@ -16,6 +16,7 @@ LEAK_STEPS = 3
 LOOP_TURNS = 5  # a loop that is told from its allocations may be a warm-up, so it needs more
 LAYERS = 3  # the fewest that a model is taken to have
 UNUSUAL = 4  # times the median
+NO_STEPS = numpy.array([], int)
 
 # Less than both of these in a step is bookkeeping, such as a list of losses, until many steps add up.
 SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE, MANY_STEPS = 64 * KiB, 0.001, 100
@@ -31,63 +32,90 @@ class Leak:
 
 def training_steps(blocks: DataFrame, died: bool) -> Array:
     """The ends of steps, going by the optimizer's frames or, if it allocates nothing, by the backward passes."""
-    starts = numpy.append(blocks.born[~blocks.phase.isin([BACKWARD, OPTIMIZER])], blocks.born.max() + 1)
+    end = blocks.born.max() + 1
+    other_allocations = numpy.append(blocks.born[~blocks.phase.isin([BACKWARD, OPTIMIZER])], end)
 
-    def next_starts(phase: str) -> Array:
-        return numpy.unique(starts[starts.searchsorted(blocks.born[blocks.phase == phase])])
+    def ends_of(phase: str) -> Array:
+        following = other_allocations.searchsorted(blocks.born[blocks.phase == phase])
+        return numpy.unique(other_allocations[following])
 
-    ends = next_starts(OPTIMIZER) if len(next_starts(OPTIMIZER)) > 1 else next_starts(BACKWARD)
-    return ends[ends < starts[-1]] if died else ends
+    ends = ends_of(OPTIMIZER)
+    if len(ends) <= 1:
+        ends = ends_of(BACKWARD)
+    return ends[ends < end] if died else ends
 
 
-def loop_steps(blocks: DataFrame, code: str) -> Array:
-    """The turns of the outermost even loop through most of the trace. The column `code` tells callers apart."""
+def loop_steps(blocks: DataFrame, caller: str) -> Array:
+    """The turns of the outermost even loop through most of the trace. The column `caller` tells callers apart."""
     blocks = blocks[blocks.phase != BUILDING]
-    turns = blocks[(blocks[code] != blocks[code].shift()) | (blocks.born.diff() > 1)]  # a free ends a turn too
-    gaps = turns.index.to_series().groupby(turns[code]).diff().groupby(turns[code])
-    counts = gaps.size()
-    alike = (gaps.nunique() <= counts / 2) & (gaps.max() <= UNUSUAL * gaps.median())
-    even = alike & (gaps.sum() >= len(blocks) / 2)
+    follows_another_caller = blocks[caller] != blocks[caller].shift()
+    follows_a_free = blocks.born.diff() > 1
+    turns = blocks[follows_another_caller | follows_a_free].reset_index(names="number")
+    turns["length"] = turns.groupby(caller).number.diff()  # in allocations, since the caller's last turn
+
+    callers = turns.groupby(caller)
+    counts, lengths = callers.size(), callers.length
+    has_like_turns = (lengths.nunique() <= counts / 2) & (lengths.max() <= UNUSUAL * lengths.median())
+    spans_most = lengths.sum() >= len(blocks) / 2
     # A model's layers are a loop too. Only an operation that runs as seldom as any, and far less than some, is in none.
-    in_model = turns.phase.groupby(turns[code]).first() == FORWARD
-    in_layer = in_model & ((counts > counts[in_model].min() + 1) | (LAYERS * counts > counts.max()))
-    loops = counts[even & ~in_layer & (counts >= LOOP_TURNS)]
-    starts = turns.born[turns[code].isin(loops.nsmallest(1).index)].to_numpy()
-    frees = numpy.diff(blocks.died.sort_values().searchsorted(starts))
-    return starts if 2 * numpy.count_nonzero(frees) > len(frees) else starts[:0]  # or else it only sets things up
+    in_model = callers.phase.first() == FORWARD
+    runs_seldom = (counts <= counts[in_model].min() + 1) & (LAYERS * counts <= counts.max())
+    loops = counts[has_like_turns & spans_most & (counts >= LOOP_TURNS) & (runs_seldom | ~in_model)]
+    if loops.empty:
+        return NO_STEPS
+
+    starts = turns.born[turns[caller] == loops.idxmin()].to_numpy()
+    frees_in_turn = numpy.diff(_count_before(blocks.died, starts))
+    only_sets_up = numpy.count_nonzero(frees_in_turn) <= len(frees_in_turn) / 2
+    return NO_STEPS if only_sets_up else starts
 
 
 def find_leaks(usage: Usage, steps: Array, guessed: bool) -> list[Leak]:
     """The largest first. Blocks are judged at the end of the last step, as a job frees all when it stops."""
     if len(steps) < LEAK_STEPS:
         return []
-    code = "line" if usage.has_lines else "bytes"
-    smallest = min(SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE * usage.peak_bytes)
+    blocks, caller = usage.blocks, usage.caller_column
     # A guessed loop may be a library's tuning, which frees its blocks before the program goes on.
-    judged_at = usage.blocks.born.max() if guessed else steps[-1]
-    kept = usage.blocks[code][usage.blocks.dropped >= judged_at].value_counts()
-    suspects = usage.blocks[usage.blocks[code].isin(kept.index[kept >= LEAK_STEPS])]
+    judged_at = blocks.born.max() if guessed else steps[-1]
+    kept_by_caller = blocks[blocks.dropped >= judged_at].groupby(caller).size()
+    suspects = blocks[blocks[caller].map(kept_by_caller) >= LEAK_STEPS]
+
+    smallest = min(SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE * usage.peak_bytes)
     leaks = []
-    for (name, _), blocks in suspects.groupby([code, "stream"]):  # each new stream rightly gets a workspace
-        leak = _leak(name if usage.has_lines else f"blocks of {format_size(name)}", blocks, steps)
+    for (name, _), own in suspects.groupby([caller, "stream"]):  # each new stream rightly gets a workspace
+        leak = _leak(name if usage.has_lines else f"blocks of {format_size(name)}", own, steps)
         if leak and max(leak.bytes_per_step, leak.held_bytes / MANY_STEPS) >= smallest:
             leaks.append(leak)
     return sorted(leaks, key=lambda leak: leak.held_bytes, reverse=True)
 
 
 def _leak(where: str, blocks: DataFrame, ends: Array) -> Leak | None:
+    """The leak among one line's blocks, if there is one."""
     kept = blocks[blocks.dropped >= ends[-1]]
-    by_step = kept.bytes.groupby(ends.searchsorted(kept.born, "right")).sum()
-    if len(by_step) > LEAK_STEPS or 0 in by_step:  # only a line after the optimizer needs its last run
-        by_step = by_step[by_step.index < len(ends)]
-    steps = by_step.index.to_numpy()
-    if len(steps) < LEAK_STEPS or len(ends) - 1 - steps[-1] >= numpy.diff(steps).max():
+    kept_by_step = kept.bytes.groupby(ends.searchsorted(kept.born, "right")).sum()
+    follows_the_optimizer = 0 not in kept_by_step
+    needs_its_last_run = follows_the_optimizer and len(kept_by_step) <= LEAK_STEPS
+    if not needs_its_last_run:
+        kept_by_step = kept_by_step[kept_by_step.index < len(ends)]
+    steps = kept_by_step.index.to_numpy()
+    if len(steps) < LEAK_STEPS:
         return None
+
+    steps_since_last = len(ends) - 1 - steps[-1]
+    has_stopped = steps_since_last >= numpy.diff(steps).max()
     # A queue, or a list that is emptied now and then, also has blocks of many steps, but never more of them.
-    counts = blocks.born.searchsorted(ends) - blocks.dropped.sort_values().searchsorted(ends)
-    if counts[-1] <= counts[: steps[-2]].max():
+    counts = _count_before(blocks.born, ends) - _count_before(blocks.dropped, ends)
+    has_grown = counts[-1] > counts[: steps[-2]].max()
+    if has_stopped or not has_grown:
         return None
-    inner = by_step.iloc[1:-1]  # the first step also keeps workspaces, and the last ones what is in use
+
+    inner = kept_by_step.iloc[1:-1]  # the first step also keeps workspaces, and the last ones what is in use
     usual = inner[inner <= UNUSUAL * inner.quantile(interpolation="lower")]
+    leaked = int(kept_by_step.clip(upper=usual.max()).sum())
     steps_apart = (steps[-2] - steps[0]) / len(inner)
-    return Leak(where, int(by_step.clip(upper=usual.max()).sum()), round(usual.mean() / steps_apart), len(steps))
+    return Leak(where, leaked, round(usual.mean() / steps_apart), len(steps))
+
+
+def _count_before(events: Series, moments: Array) -> Array:
+    """For each moment, how many of the events came before it."""
+    return events.sort_values().searchsorted(moments)

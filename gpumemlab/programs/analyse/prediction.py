@@ -52,9 +52,8 @@ class Prediction:
             self.trace.allocators = [""] * len(self.trace.sizes)
             self.trace.failures = [replace(failure, allocator="") for failure in failures]
         counts = Counter(self.trace.allocators + [failure.allocator for failure in self.trace.failures])
-        self.allocators = list(dict.fromkeys(name or self.unnamed for name, _ in counts.most_common())) or [
-            self.unnamed
-        ]
+        busiest_first = [name or self.unnamed for name, _ in counts.most_common()]
+        self.allocators = list(dict.fromkeys(busiest_first or [self.unnamed]))
         self.allocator = self.allocators[0]
 
         self.is_pytorch = any(name.startswith("torch") for name in self.allocators)
@@ -82,7 +81,7 @@ class Prediction:
             self.regions = [self.overhead.available(gpu_memory)]
         elif self.needs_device and self.allocators != [HOST_ALLOCATOR]:
             regions = self.profile.regions()
-            self.regions = regions if regions[1:] else [self.overhead.available(None)]
+            self.regions = regions if len(regions) > 1 else [self.overhead.available(None)]
         self.gpu_memory = None if gpu_memory is None else parse_size(gpu_memory)
         self.room_bytes = None if self.regions is None else sum(self.regions)
         self.context_bytes = self.profile.total_bytes - sum(self.profile.regions())
@@ -142,7 +141,8 @@ class Prediction:
     @property
     def peak_event(self) -> int:
         """A cache stays at its peak for long, and the fullest such moment explains it best."""
-        return int(numpy.where(self.used == self.peak_bytes, self.requested, -1).argmax()) if self.trace else 0
+        requested_at_peak = numpy.where(self.used == self.peak_bytes, self.requested, -1)
+        return int(requested_at_peak.argmax()) if self.trace else 0
 
     @cached_property
     def layout(self) -> Layout:
@@ -163,3 +163,10 @@ class Prediction:
     def replayed_peak_bytes(self) -> int | None:
         """For a snapshot, the replay's peak under the conditions of the recording."""
         return self.source.snapshot.replayed(self.allocator_rules).peak_bytes if self.source.snapshot else None
+
+    @property
+    def replay_error(self) -> float | None:
+        """How far that is from the recorded peak, as a share of it."""
+        if not self.recorded_peak_bytes:
+            return None
+        return (self.replayed_peak_bytes or 0) / self.recorded_peak_bytes - 1

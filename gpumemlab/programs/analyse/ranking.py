@@ -11,6 +11,7 @@ from ...model.pytorch import ASYNC_BACKEND, VARIABLE, Settings
 from ...model.replay import minimum_memory
 from ...plots.answer import Row
 from .changes import as_trace, changed_traces
+from .leaks import NO_STEPS
 from .prediction import Prediction
 from .usage import before
 
@@ -34,9 +35,8 @@ class Ranking:
         chosen, current = _near_peak(job), job.pytorch_settings or Settings()
         self.is_partial = not chosen.all()
         trace = as_trace(job.source.usage.blocks[chosen], job.trace) if self.is_partial else job.trace
-        tried = dict.fromkeys(
-            [current, *(replace(current.changed_to(text), others=current.others) for text in CANDIDATES)]
-        )
+        candidates = [replace(current.changed_to(text), others=current.others) for text in CANDIDATES]
+        tried = dict.fromkeys([current, *candidates])
         settings: list[Row] = [
             {
                 "name": each.name,
@@ -54,21 +54,21 @@ class Ranking:
             for name, changed in changed_traces(job.source, chosen).items()
         ]
         self.current_bytes = settings[0]["least_bytes"]
-        self.allocated_bytes = max(
-            [1, job.requested_peak_bytes, *(before(job.requested, each) + each.size for each in trace.failures)]
-        )
+        at_failures = [before(job.requested, failure) + failure.size for failure in trace.failures]
+        self.allocated_bytes = max(1, job.requested_peak_bytes, *at_failures)
         self.settings, self.changes = _best_first(settings), _best_first(changes)
         self.best_setting = min(settings, key=lambda row: row["least_bytes"] * MARGINS.get(row["name"], 1))
         self.rows = _best_first([*changes, self.best_setting])
         snapshot = job.source.snapshot
-        self.room_bytes = snapshot.room_bytes if snapshot and not job.has_budget else job.room_bytes
+        self.available_bytes = snapshot.room_bytes if snapshot and not job.has_budget else job.room_bytes
 
     def saving(self, row: Row) -> float:
         return 1 - row["least_bytes"] / max(self.current_bytes, 1)
 
     def helps(self, row: Row) -> bool:
         """Whether it saves enough to trust, or at least gets the job past its failure."""
-        return self.saving(row) >= WORTHWHILE or row["least_bytes"] <= (self.room_bytes or 0) < self.current_bytes
+        makes_it_fit = row["least_bytes"] <= (self.available_bytes or 0) < self.current_bytes
+        return self.saving(row) >= WORTHWHILE or makes_it_fit
 
     @property
     def paste(self) -> str:
@@ -87,7 +87,7 @@ def _near_peak(job: Prediction) -> Series:
     """The blocks of the steps around the peak. All are needed to reach a failure, since fragmentation builds up."""
     usage, steps = job.source.usage, job.source.steps
     if not job.source.snapshot or job.trace.failures or job.played.failure:
-        steps = steps[:0]
+        steps = NO_STEPS
     start = steps[steps < usage.peak_event - NEAR_EVENTS].max(initial=0)
     end = steps[steps > usage.peak_event + NEAR_EVENTS].min(initial=usage.events)
     return (usage.blocks.died >= start) & (usage.blocks.born < end)

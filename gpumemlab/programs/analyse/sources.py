@@ -14,7 +14,7 @@ from pandas import DataFrame
 
 from ...model.errors import InputError
 from ...model.trace import Trace
-from .kinds import BACKWARD, EARLIER, FORWARD, KINDS, OPTIMIZER, OUTSIDE, Stack, classify, origins
+from .kinds import BACKWARD, EARLIER, FORWARD, KINDS, OPTIMIZER, OUTSIDE, Classifier, Stack, origins
 from .leaks import Leak, find_leaks, loop_steps, training_steps
 from .readers.frames import NO_FRAME, is_backward
 from .readers.pickles import is_pickle, load_pickle
@@ -24,6 +24,7 @@ from .usage import Array, Usage, allocated_after
 
 COLUMNS = "op", "id", "size", "where"  # of a row that is given as a tuple
 BEFORE = "code before the recording"
+MAY_BE_CUT = "The file ends in the middle of a line: if it was cut short, the program needs more."
 
 
 @dataclass
@@ -56,7 +57,8 @@ class Source:
     @property
     def wrapped(self) -> bool:
         """Whether the history lost its start: only a block that was recorded has a stack."""
-        return bool(self.snapshot and set(self.trace.where[: self.snapshot.earlier]) - {"", BEFORE})
+        earlier = self.snapshot.earlier if self.snapshot else 0
+        return any(line not in ("", BEFORE) for line in self.trace.where[:earlier])
 
     @property
     def end(self) -> int:
@@ -89,9 +91,9 @@ class Source:
         if self.has_model and self.trains:
             return training_steps(blocks, self.trace.died)
         # Capturing CUDA graphs is a loop too, and it rightly keeps each graph's inputs and outputs.
-        after_graphs = blocks[blocks.pool[::-1].cummax()[::-1] == 0]
-        code = "stack_number" if self.has_model else "line" if self.usage.has_lines else "bytes"
-        return loop_steps(after_graphs[after_graphs.phase != BACKWARD], code)
+        last_capture = max(blocks.born[blocks.pool != 0], default=-1)
+        candidates = blocks[(blocks.born > last_capture) & (blocks.phase != BACKWARD)]
+        return loop_steps(candidates, "stack_number" if self.has_model else self.usage.caller_column)
 
     @cached_property
     def leaks(self) -> list[Leak]:
@@ -103,7 +105,8 @@ class Source:
         blocks = self.usage.blocks
         if not (blocks.recorded & (blocks.phase == FORWARD)).any():
             return None
-        blocks = blocks.assign(kind=classify(blocks, self.stacks, self.steps, self.end, bool(self.trace.steps)))
+        classifier = Classifier(blocks, self.stacks, self.steps, self.end, annotated=bool(self.trace.steps))
+        blocks = blocks.assign(kind=classifier.kinds())
         return blocks.assign(origin=origins(blocks, self.stacks))
 
     @cached_property
@@ -116,7 +119,8 @@ class Source:
         """The bytes of each kind at the peak."""
         if self.classified is None:
             return None
-        return self.at_peak.groupby("kind").bytes.sum().reindex(KINDS, fill_value=0).to_dict()
+        by_kind = self.at_peak.groupby("kind").bytes.sum()
+        return {kind: int(by_kind.get(kind, 0)) for kind in KINDS}
 
 
 def open_sources(given: Any) -> list[Source]:
@@ -178,7 +182,7 @@ def _from_path(path: Path) -> list[Source]:
 
 
 def _from_csv(file: TraceFile, name: str) -> list[Source]:
-    notes = ["The file ends in the middle of a line: if it was cut short, the program needs more."] * file.may_be_cut
+    notes = [MAY_BE_CUT] if file.may_be_cut else []
     return [Source(trace, name, gpu, notes=notes) for gpu, trace in file.by_gpu.items()]
 
 

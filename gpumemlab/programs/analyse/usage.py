@@ -30,6 +30,7 @@ class Usage:
         born, died = trace.lifetimes()
         self.events = len(trace)  # which is when a block that is never freed dies
         self.has_lines = any(trace.where)
+        self.caller_column = "line" if self.has_lines else "bytes"  # what blocks from the same code have in common
         self.blocks = DataFrame({"bytes": numpy.array(trace.sizes), "born": born, "died": died}, dtype="int64")
         self.blocks["line"] = [line or UNKNOWN_LINE for line in trace.where]
         self.requested = self.curve(self.blocks)
@@ -58,6 +59,7 @@ class Waste:
         sizes, taken = moment.blocks.sizes, numpy.asarray(played.block_bytes)[moment.numbers]
         rounded = numpy.minimum(round_up(sizes, rules.granule_bytes), taken)
         stranded = moment.stranded_by_block()
+        reserved = played.used[event] if usage.events else 0
         self._has_lines, self._rules = usage.has_lines, rules
         self._blocks = usage.blocks.iloc[moment.numbers].assign(
             wasted=stranded, gaps=(sizes + stranded - taken).clip(0)
@@ -67,7 +69,7 @@ class Waste:
             "rounding": (rounded - sizes).sum(),
             "page_tails": (taken - rounded).sum(),
             "stranded_gaps": (sizes + stranded - taken).sum(),
-            "pool_cache": sum(played.used[event : event + 1]) - (sizes + stranded).sum(),
+            "pool_cache": reserved - (sizes + stranded).sum(),
         }
         self.parts = {name: int(size) for name, size in parts.items()}
 
@@ -85,11 +87,8 @@ class Waste:
         table = groups.agg(blocks=("born", "size"), total=("bytes", "sum"), wasted=("wasted", "sum"))
         cost = table.total + table.wasted
         table["saved"] = cost - table.total.map(rules.segment)
-        worthwhile = (
-            self._has_lines
-            & (table.blocks > 1)
-            & (table.saved >= (SMALLEST_SAVING_SHARE * cost).clip(SMALLEST_SAVING_BYTES))
-        )
+        saves_enough = (table.saved >= SMALLEST_SAVING_BYTES) & (table.saved >= SMALLEST_SAVING_SHARE * cost)
+        worthwhile = self._has_lines & (table.blocks > 1) & saves_enough
         return table[worthwhile].sort_values("saved", ascending=False).to_dict("records")
 
 

@@ -8,7 +8,7 @@ from ...plots.answer import Row, Table
 from ...plots.text import counted, heading
 from ..errors.advice import advice_for
 from .changes import ACCUMULATION, CHECKPOINTING, FUSED
-from .diagnosis import Diagnosis
+from .diagnosis import NO_HISTORY, NO_WHOLE_STEP, Diagnosis
 from .kinds import ACTIVATIONS, TEMPORARIES
 from .leaks import LEAK_STEPS
 from .ranking import Ranking
@@ -38,18 +38,18 @@ RECORD_FIX = (
 
 def outcome(job: Diagnosis) -> str:
     """The verdict, as a clause."""
-    room = size(job.room_bytes or 0) if job.gpu_memory is None else f"a GPU of {size(job.gpu_memory)}"
+    budget = size(job.room_bytes or 0) if job.gpu_memory is None else f"a GPU of {size(job.gpu_memory)}"
     if job.doubt and job.fits is None:
-        question = f"whether it fits in {room}" if job.has_budget else "how much memory it needs"
+        question = f"whether it fits in {budget}" if job.has_budget else "how much memory it needs"
         return f"cannot tell {question}: {job.doubt}"
     if job.is_too_large:
-        return f"does not fit in {room} ({job.cause})"
+        return f"does not fit in {budget} ({job.cause})"
     if job.leaks and job.has_budget:
-        return f"leaks, and will not fit in {room} after about {counted(job.steps_left, 'more step')}"
+        return f"leaks, and will not fit in {budget} after about {counted(job.steps_left, 'more step')}"
     if job.died and job.fits is not False:
-        return f"cannot tell whether the whole job fits in {room}: the part up to its failed allocation does"
+        return f"cannot tell whether the whole job fits in {budget}: the part up to its failed allocation does"
     if job.has_budget and job.fits:
-        return f"fits in {room}, with {size(max((job.room_bytes or 0) - job.least_bytes, 0))} to spare"
+        return f"fits in {budget}, with {size(max((job.room_bytes or 0) - job.least_bytes, 0))} to spare"
     if job.failure or job.died:
         event = "out of memory" if job.died else "survived a failed allocation"
         return f"{event} ({job.cause})"
@@ -77,7 +77,8 @@ def verdict(job: Diagnosis, name: str) -> list[str]:
     if job.failure:
         request = job.failure[0]
         sentences.append(f"{request.where or f'Event {request.event + 1:,}'}: {job.finding.evidence}")
-    if (share := _loss_share(job)) >= LOSS_SHARE:
+    share = _loss_share(job)
+    if share >= LOSS_SHARE:
         sentences.append(f"The loss over the vocabulary (or classes) takes {share:.0%} of the peak.")
     return sentences + [
         f"{leak.where} leaks {size(leak.bytes_per_step)} a step: {size(leak.held_bytes)} after {leak.steps} steps."
@@ -111,7 +112,7 @@ def tables(job: Diagnosis) -> list[Table]:
     wastes = job.least_bytes > (1 + WASTE_SHARE) * job.requested_peak_bytes + SMALL_BYTES
     if job.cause == "fragmentation" or (wastes and not job.source.kinds):
         waste = job.waste_after(job.failure[0].event - 1) if job.failure else job.waste
-        parts = [{"part": heading(part), "size_bytes": held} for part, held in waste.parts.items() if held]
+        parts = [{"part": heading(part), "size_bytes": amount} for part, amount in waste.parts.items() if amount]
         found.append(Table(parts, f"Reserved at the {'failure' if job.failure else 'peak'}", header=False))
         found.append(_lines(waste.by_line() or waste.by_size(), "wasted_bytes", "Waste, by the blocks that cause it"))
     found.append(_lines(job.never_freed, "held_bytes", "Not freed at the end"))
@@ -136,9 +137,9 @@ def _lines(rows: list[Row], amount: str, title: str) -> Table:
 def _kind_tables(job: Diagnosis, kinds: dict[str, int]) -> list[Table]:
     peak = job.requested_peak_bytes
     rows = [
-        {"kind": heading(kind), "size_bytes": held, "share": held / peak}
-        for kind, held in sorted(kinds.items(), key=lambda item: -item[1])
-        if held >= SMALL_SHARE * peak
+        {"kind": heading(kind), "size_bytes": amount, "share": amount / peak}
+        for kind, amount in sorted(kinds.items(), key=lambda item: -item[1])
+        if amount >= SMALL_SHARE * peak
     ]
     note = (
         ""
@@ -147,9 +148,9 @@ def _kind_tables(job: Diagnosis, kinds: dict[str, int]) -> list[Table]:
     )
     groups = job.source.at_peak.groupby(["kind", "origin"]).bytes.agg(["sum", "size", "max"])
     largest = [
-        {"kind": heading(kind), "size_bytes": held, "blocks": count, "largest_bytes": block, "from": origin}
-        for (kind, origin), held, count, block in groups.nlargest(MOST_ROWS, "sum").itertuples()
-        if held >= NOTABLE_SHARE * peak
+        {"kind": heading(kind), "size_bytes": amount, "blocks": count, "largest_bytes": block, "from": origin}
+        for (kind, origin), amount, count, block in groups.nlargest(MOST_ROWS, "sum").itertuples()
+        if amount >= NOTABLE_SHARE * peak
     ]
     return [Table(rows, "At the peak", header=False, note=note), Table(largest, "The largest parts")]
 
@@ -165,8 +166,8 @@ def _changes(job: Diagnosis, ranking: Ranking) -> Table:
         allocated = row.get("requested_peak_bytes", ranking.allocated_bytes) / ranking.allocated_bytes - 1
         shown = {"change": name, "allocated": f"{allocated:+z.0%}"}
         shown["minimum"] = f"{size(row['least_bytes'])} ({-ranking.saving(row):+z.0%})"
-        if job.cause in OF_THE_POOL and ranking.room_bytes and not _is_too_short(job):
-            shown["gets past the failure"] = row["least_bytes"] <= ranking.room_bytes
+        if job.cause in OF_THE_POOL and ranking.available_bytes and not _is_too_short(job):
+            shown["gets past the failure"] = row["least_bytes"] <= ranking.available_bytes
         rows.append(shown | {"write": code})
     return Table(rows, "What would help", note=f"Would not help: {'; '.join(useless)}." if useless else "")
 
@@ -177,13 +178,14 @@ def _is_too_short(job: Diagnosis) -> bool:
 
 def advice(job: Diagnosis) -> list[str]:
     sentences = job.measured.advice
+    has_ranked_fix = job.cause in OF_THE_POOL and job.ranking and job.ranking.helps(job.ranking.rows[0])
     if job.cause == "leak":
         sentences.append(LEAK_FIX)
-    elif job.failure and not (job.cause in OF_THE_POOL and job.ranking and job.ranking.helps(job.ranking.rows[0])):
-        sentences.append(
-            advice_for("torch" if job.is_pytorch and job.cause == "shortage" else "", "").get(job.cause, "")
-        )
-    if "history" in job.doubt:
+    elif job.failure and not has_ranked_fix:
+        # PyTorch's own fix for fragmentation is a setting, which the ranking has tried.
+        library = "torch" if job.is_pytorch and job.cause == "shortage" else ""
+        sentences.append(advice_for(library, "").get(job.cause, ""))
+    if job.doubt in (NO_HISTORY, NO_WHOLE_STEP):
         sentences.append(RECORD_FIX)
     if _loss_share(job) >= LOSS_SHARE:
         sentences.append(LOSS_FIX)
@@ -215,9 +217,9 @@ def basis(job: Diagnosis) -> str:
     """How far the figures can be trusted."""
     if job.doubt:
         return "The replay cannot be checked against this job."
-    if recorded := job.recorded_peak_bytes:
-        error = (job.replayed_peak_bytes or 0) / recorded - 1
-        return f"Replayed as it ran, the job's reserved peak is {error:+z.2%} from the recorded {size(recorded)}."
-    if profiled := [name for name in job.allocators if name in job.profile.allocators]:
+    if job.replay_error is not None:
+        return f"Replayed as it ran, the job's reserved peak is {job.replay_error:+z.2%} from the recorded one."
+    profiled = [name for name in job.allocators if name in job.profile.allocators]
+    if profiled:
         return job.profile.accuracy(min(profiled, key=job.profile.exact))  # the least exact of them
     return "Predicted from assumed rules; not checked on hardware."
