@@ -1,7 +1,7 @@
-"""Record the jobs of `torch_jobs.py` on a GPU, and find the least memory that each really runs in.
+"""Record the jobs of `torch_jobs.py` on a GPU, and find the minimum memory in which each really runs.
 
     python benchmarks/record_jobs.py FOLDER [JOB ...]              under a pool limit, several jobs at once
-    python benchmarks/record_jobs.py FOLDER [JOB ...] --full-card  with the rest of the card taken, one at a time
+    python benchmarks/record_jobs.py FOLDER [JOB ...] --full-card  with the rest of the GPU taken, one at a time
 
 It writes snapshots and truth.csv, which `accuracy.py` reads. Run it on a GPU that nobody else is using.
 """
@@ -154,7 +154,7 @@ def main():
     with ThreadPoolExecutor(1 if options.full_card else 14) as workers:
         for job in options.jobs:
             for setting in options.settings:
-                # cudaMallocAsync tests a pool limit against its blocks alone, which says nothing of a card.
+                # cudaMallocAsync tests a pool limit against its blocks alone, which says nothing of a full GPU.
                 if options.full_card or setting != "async":
                     workers.submit(in_own_process, job, setting)
 

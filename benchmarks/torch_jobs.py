@@ -107,7 +107,7 @@ def overlapped(batch):
 
 
 def autoencoder(batch):
-    """Convolutions, whose work areas cuDNN chooses."""
+    """Convolutions, whose workspaces cuDNN chooses."""
     layers = []
     with torch.device("cuda"):
         for wide, wider in (3, 48), (48, 96), (96, 192):
