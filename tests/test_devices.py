@@ -113,6 +113,24 @@ gpu.allocate(free // 4, "managed")
     assert script(OPEN + code, env=stand_in()) == "2\n"
 
 
+def test_a_shared_gpu_keeps_three_quarters_free_without_a_reading_for_each_block():
+    code = """
+from cupy.cuda import runtime
+from gpumemlab import Skipped
+gpu, readings, read = open_gpu(), [], runtime.memGetInfo
+runtime.memGetInfo = lambda: readings.append(1) or read()
+for _ in range(10_000):
+    gpu.allocate(400)
+print(len(readings))
+with pytest.raises(Skipped):
+    while True:
+        gpu.allocate("2 MiB + 1 B")
+print(gpu.free_memory())
+"""
+    readings, free = map(int, script(OPEN + code, env=stand_in(processes=[4242])).split())
+    assert readings < 200 and abs(free - H100.free_bytes * 3 // 4) <= 4 * MiB
+
+
 def test_a_driver_that_spills_is_never_asked_for_more_than_is_free():
     code = """
 platform.system = lambda: "Windows"

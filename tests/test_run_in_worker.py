@@ -188,7 +188,9 @@ def test_the_granularity_of_a_pool_that_starts_empty_and_doubles():
         def free(self, address):
             pass
 
-    assert measure_rules(GPU(Simulator(H100)), Doubling, {}).granule_bytes == 256
+    gpu = GPU(Simulator(H100))
+    gpu.allocate(1)  # some contexts start with a page that is part empty
+    assert measure_rules(gpu, Doubling, {}).granule_bytes == 256
 
 
 def test_a_wrong_allocator_is_explained():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import count
+from operator import index
 from typing import Any, cast
 
 from ..model.errors import Disturbed, InputError, OutOfMemory, RunError, Skipped
@@ -94,8 +94,9 @@ class GPU:
         """Return a new block, or raise OutOfMemory. `stream` is 0 for the current stream, or a number for another."""
         if type(size) is not int or not 0 < size <= MAX_BYTES:
             size = positive_size(size)
-        backend = self.backend
-        kind = self._classes.get(allocator) or self._class(allocator)  # the lookups spare a loop the calls
+        # This is called in long loops, so the usual case avoids each call that it can.
+        backend = self.backend if self._backend.peers else self._backend
+        kind = self._classes.get(allocator) or self._class(allocator)
         try:
             instance = self._instances.get(kind.name) or self._instance(kind)
             if not kind.host:
@@ -110,8 +111,8 @@ class GPU:
                 raise
             self._events.append(Block(0, size, kind.name, stream, FAILED))
             raise OutOfMemory(size) from None
-        block = Block(operator.index(address), size, kind.name, stream, next(_serial_numbers))
-        self._allocated[block.serial] = block
+        serial = next(_serial_numbers)
+        block = self._allocated[serial] = Block(index(address), size, kind.name, stream, serial)
         self._events.append(block)
         return block
 

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ...model.errors import Skipped
+from ...model.sizes import MiB
 from ..allocators import Allocator
 from ..devices import DeviceInfo
 
 Limit = Literal["heap", "stack"]
+MAX_ROUNDING = 32 * MiB  # the largest page that a small request may take
 SHARED_FRACTION = 4  # of a GPU that must not be filled, a measurement takes at most a quarter of what is free
 
 
@@ -33,6 +35,7 @@ class Backend(ABC):
     startup: Startup
     heap_exists = False  # a kernel has called malloc, which freezes the heap's limit
     busy: str | None = None  # why this GPU must not be filled
+    _headroom = 0  # what may be taken before free memory is read again, which is slow on a shared GPU
 
     def __init__(self, device: DeviceInfo, allow_fill: bool = False) -> None:
         self.device, self.allow_fill = device, allow_fill
@@ -90,6 +93,10 @@ class Backend(ABC):
 
     def before_taking(self, size: int) -> None:
         """Raise Skipped if this much more would crowd a GPU that must not be filled."""
-        start = self.startup.free_bytes
-        if self.busy and self.free_memory() - size < start - start // SHARED_FRACTION:
-            self.require_fill()
+        self._headroom -= size + MAX_ROUNDING
+        if self.busy and not self.allow_fill and self._headroom < 0:
+            start = self.startup.free_bytes
+            left = self.free_memory() - size - (start - start // SHARED_FRACTION)
+            self._headroom = left - MAX_ROUNDING
+            if left < 0:
+                self.require_fill()

@@ -78,7 +78,7 @@ class Cuda(Backend):
         own = self._own[self.device.spec].with_worker(os.getpid())
         if not self.busy and own.strangers(nvml.usage(self.device.spec)):
             self.busy = "another process has started to use it"
-        self._next_watch = monotonic() + WATCH_SECONDS
+        self._next_watch, self._headroom = monotonic() + WATCH_SECONDS, 0
         return not self.busy
 
     def before_taking(self, size: int) -> None:

@@ -71,8 +71,9 @@ def _plug_gaps(gpu: GPU, allocator: Choice) -> None:
 
 def _probe(gpu: GPU, allocator: Choice) -> Rules:
     cost = partial(_cost, gpu, allocator)
+    has_model = allocator_class(allocator).has_model
     if not cost(1):
-        _plug_gaps(gpu, allocator)
+        _plug_gaps(gpu, allocator if has_model else "malloc")  # the others take their memory from it
     with gpu.scope(allocator) as scope:
         scope.allocate(1)
         page = scope.used_memory()
@@ -88,7 +89,7 @@ def _probe(gpu: GPU, allocator: Choice) -> Rules:
     if not 0 < granularity <= page:
         raise Disturbed(DISTURBED)
     found: dict[str, Any] = {"granule_bytes": granularity, "page_bytes": page}
-    if not allocator_class(allocator).has_model:
+    if not has_model:
         found["kind"] = "cache" if caches else "pages"
     elif not caches:
         found |= _driver_rules(cost, granularity, page)
