@@ -262,14 +262,26 @@ def test_the_layers_of_a_few_calls_for_inference_are_no_steps():
         assert from_snapshot(snapshot | {"device_traces": [history[start:]]})[0].leaks == []
 
 
-@pytest.mark.parametrize(("goes_on", "leaks"), [(True, 0), (False, 1)])
-def test_a_loop_whose_blocks_are_freed_before_the_program_goes_on_is_no_leak(goes_on, leaks):
+def test_a_guessed_loop_whose_blocks_are_all_freed_in_the_end_is_no_leak():
     trace = job(lambda step, name: [], marked=False).trace
     for name in list(trace.unfreed):
         trace.free(name)
-    if goes_on:
-        trace.allocate("result", MiB, "job.py:9")
-    assert len(Source(trace).leaks) == leaks
+    assert Source(trace).leaks == []
+
+
+def test_an_earlier_cells_optimizer_hides_no_leak_in_inference():
+    def entry(action, address, line):
+        frames = [{"filename": "job.py", "line": line, "name": "main"}]
+        return {"action": action, "addr": address * MiB, "size": MiB, "frames": frames}
+
+    frames = [{"filename": "site-packages/torch/optim/sgd.py", "line": 9, "name": "step"}]
+    momentum = {"size": MiB, "state": "active_allocated", "frames": frames}
+    segment = {"device": 0, "address": 100 * MiB, "total_size": MiB, "blocks": [momentum]}
+    history = []
+    for step in range(7):
+        history += [entry("alloc", 1, 1), entry("alloc", 2 + step, 2), entry("free_completed", 1, 1)]
+    (source,) = from_snapshot({"segments": [segment], "device_traces": [history]})
+    assert [(leak.where, leak.bytes_per_step) for leak in source.leaks] == [("job.py:2", MiB)]
 
 
 def test_an_optimizers_frames_give_the_steps_of_a_job_with_no_module():

@@ -70,14 +70,10 @@ def loop_steps(blocks: DataFrame, caller: str) -> Array:
     return NO_STEPS if only_sets_up else starts
 
 
-def find_leaks(usage: Usage, steps: Array, guessed: bool) -> list[Leak]:
-    """The largest first. Blocks are judged at the end of the last step, as a job frees all when it stops."""
-    if len(steps) < LEAK_STEPS:
-        return []
+def find_leaks(usage: Usage, steps: Array, kept_until: int) -> list[Leak]:
+    """The largest first. Only a line that keeps several blocks until that event is a suspect."""
     blocks, caller = usage.blocks, usage.caller_column
-    # A guessed loop may be a library's tuning, which frees its blocks before the program goes on.
-    judged_at = blocks.born.max() if guessed else steps[-1]
-    kept_by_caller = blocks[blocks.dropped >= judged_at].groupby(caller).size()
+    kept_by_caller = blocks[blocks.dropped >= kept_until].groupby(caller).size()
     suspects = blocks[blocks[caller].map(kept_by_caller) >= LEAK_STEPS]
 
     smallest = min(SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE * usage.peak_bytes)

@@ -15,7 +15,7 @@ from pandas import DataFrame
 from ...model.errors import InputError
 from ...model.trace import Trace
 from .kinds import BACKWARD, EARLIER, FORWARD, KINDS, OPTIMIZER, OUTSIDE, Classifier, Stack, origins
-from .leaks import Leak, find_leaks, loop_steps, training_steps
+from .leaks import LEAK_STEPS, Leak, find_leaks, loop_steps, training_steps
 from .readers.frames import NO_FRAME, is_backward
 from .readers.pickles import is_pickle, load_pickle
 from .readers.snapshots import Snapshot, parse_snapshots
@@ -52,7 +52,8 @@ class Source:
 
     @property
     def trains(self) -> bool:
-        return self.usage.blocks.phase.isin([BACKWARD, OPTIMIZER]).any()
+        blocks = self.usage.blocks
+        return blocks.phase[blocks.recorded].isin([BACKWARD, OPTIMIZER]).any()
 
     @property
     def wrapped(self) -> bool:
@@ -97,7 +98,15 @@ class Source:
 
     @cached_property
     def leaks(self) -> list[Leak]:
-        return find_leaks(self.usage, self.steps, guessed=not (self.trace.steps or self.trains))
+        if len(self.steps) < LEAK_STEPS:
+            return []
+        if self.trace.steps or self.trains:  # a job frees everything when it stops, so it is judged before that
+            kept_until = self.steps[-1]
+        elif self.snapshot:  # a guessed loop may be a library's tuning, which frees its blocks before the job goes on
+            kept_until = self.usage.blocks.born.max()
+        else:  # with neither marks nor stacks, what the program freed in the end is no evidence of a leak
+            kept_until = self.end
+        return find_leaks(self.usage, self.steps, kept_until)
 
     @cached_property
     def classified(self) -> DataFrame | None:
