@@ -107,7 +107,7 @@ class Layout:
 
 def layout_of(trace: Trace, played: Replay) -> Layout:
     """The layout of a replay, or of what a snapshot recorded. Pinned blocks on the host are left out."""
-    born, died = (numpy.array(events, int) for events in trace.lifetimes())
+    born, died = trace.lifetimes()
     died[list(trace.free_requested)] = list(trace.free_requested.values())  # a pool that runs short takes these back
     blocks = Ranges(numpy.array(played.addresses), numpy.array(trace.sizes), born, died)
     segments = Ranges(*numpy.array(played.segments).reshape(-1, 4).T)

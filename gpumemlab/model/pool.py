@@ -31,8 +31,8 @@ class Pool(ABC):
         self.lists: dict[tuple[int, int], FreeLists] = {}  # by stream and private pool
         self._blocks: dict[int, Span] = {}
         # Every event needs these, and a pydantic model is slow to ask.
-        granularity = self._granularity = rules.granule_bytes
-        self._rounded = cache(rules.rounded) if rules.divisions else lambda size: round_up(size, granularity)
+        step = self._granularity = rules.granule_bytes
+        self._rounded = cache(rules.rounded) if rules.divisions else lambda size: (size + step - 1) // step * step
         self._limits = cache(rules.split_limits)
         self._shared_max = rules.shared_max
 
@@ -114,7 +114,7 @@ class SegmentPool(Pool):
 
     def give(self, block: Span) -> None:
         block = block.joined_with_gaps()
-        if self._caches or not block.is_whole_segment:
+        if self._caches or block.before or block.after:
             block.free_list.add(block)
         else:
             self._release(block)

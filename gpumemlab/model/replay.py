@@ -13,6 +13,7 @@ from .errors import InputError, OutOfMemory
 from .memory import UNLIMITED, DeviceMemory, Span
 from .pool import FreeLists, Pool, build_pool
 from .pytorch import Settings, with_pytorch
+from .reading import paused_collector
 from .rules import Rules
 from .trace import FailedAllocation, Trace, integers
 
@@ -158,6 +159,7 @@ class _Player:
         self.played.used.extend([self.memory.used] * len(self._blocks))
         self._sources = islice(self._sources, len(self._blocks), None)
 
+    @paused_collector()
     def play(self) -> bool:
         """Says whether it reached the end."""
         trace = self.trace

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .errors import InputError
 
@@ -152,15 +152,14 @@ class Trace:
         changes = (sizes[block] if allocates else -sizes[block] for allocates, block in self.events())
         return max(accumulate(changes), default=0)
 
-    def lifetimes(self) -> tuple[list[int], list[int]]:
-        """Each block's first event, and the event that frees it (the trace's length if none does)."""
-        born, died = [], [len(self)] * len(self.ids)
-        for event, (allocates, block) in enumerate(self.events()):
-            if allocates:
-                born.append(event)
-            else:
-                died[block] = event
-        return born, died
+    def lifetimes(self) -> tuple[Any, Any]:
+        """As NumPy arrays: each block's first event, and the event that frees it (the trace's length if none does)."""
+        import numpy  # which a worker that only plays a trace does not need
+
+        allocates = numpy.array(self.allocates, bool)
+        died = numpy.full(len(self.ids), len(self))
+        died[numpy.array(self.blocks)[~allocates]] = numpy.flatnonzero(~allocates)
+        return numpy.flatnonzero(allocates), died
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self):,} events>"

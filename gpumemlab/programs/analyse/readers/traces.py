@@ -86,16 +86,15 @@ def parse_traces(text: str, source: str) -> TraceFile:
     ops, ids, sizes, *others = (table[name].tolist() if name in names else repeat("") for name in COLUMNS)
     reader = _RowReader(separator)
     last_line = text[max(text.rfind("\n"), text.rfind("\r")) + 1 :]  # empty, unless the final newline is missing
-    rows = zip(map(_op, ops), map(str.strip, ids), sizes, map(_other_cells, *others), strict=False)
     try:
-        with paused_collector():
-            for op, name, size, other_cells in rows:
-                line += 1
-                reader.add(op, name, size, other_cells)
+        op, name, size = reader.read(
+            zip(map(_op, ops), map(str.strip, ids), sizes, map(_other_cells, *others), strict=False)
+        )
         last_columns = names[last_line.count(separator) :]
-        may_be_cut = bool(last_line and len(table)) and reader.may_be_cut(op, name, size, last_columns)
+        may_be_cut = bool(last_line) and reader.may_be_cut(op, name, size, last_columns)
     except InputError as error:
-        hint = " (is the file cut off?)" if last_line and line == table.index[-1] else ""
+        line += reader.rows_read
+        hint = " (is the file cut off?)" if last_line and reader.rows_read == len(table) else ""
         raise InputError(f"{source}, line {line}: {error}{hint}") from None
     by_gpu = {gpu: trace for gpu, trace in reader.by_gpu.items() if not trace.is_empty}
     if not by_gpu:
@@ -115,38 +114,44 @@ def _is_header(names: list[str]) -> bool:
 class _RowReader:
     def __init__(self, separator: str) -> None:
         self.by_gpu: dict[int | str, Trace] = defaultdict(Trace)
+        self.rows_read = 0
         self._decimal_marks = "." if separator == "," else ".,"
 
-    def add(self, op: str, name: str, size: str, others: _OtherCells) -> None:
-        where, allocator, stream, private_pool, free, gpu = others
-        trace = self.by_gpu[gpu]
-        if not name and op in (ALLOC, FREE):
-            raise InputError("the id is missing")
-        if op == ALLOC:
-            count = int(size) if size.isdecimal() and len(size) <= PLAIN_DIGITS else self._size(size)
-            if count or not _NULL_POINTER.fullmatch(name):  # a request for no bytes gets the null pointer
-                trace.allocate(name, count, where, allocator, stream, private_pool)
-        elif op == FREE:
-            if "-" in size:
-                raise InputError(f"size {size!r:.40} is negative")
-            if name in trace.unfreed:
-                trace.free(name)
-            elif not _NULL_POINTER.fullmatch(name):  # a block may be freed while another GPU is current
-                next((other for other in self.by_gpu.values() if name in other.unfreed), trace).free(name)
-        elif op == REFUSED:
-            count = int(size) if re.fullmatch("[0-9]{1,20}", size) else self._size(size)  # any size_t can fail
-            trace.fail(count, where, allocator, stream, self._size(free) if free else None)
-        elif op == TRIM:
-            trace.trims.append(len(trace))
-        elif op == STEP:
-            trace.steps.append(len(trace))
-        elif op == POOL_DELETED:
-            trace.deleted_pools[private_pool] = len(trace)
-        elif op == ACCOUNT:
-            sign = -1 if "-" in size else 1
-            trace.account.append(AccountRow(name, sign * self._size(size.replace("-", "")), where))
-        elif (op or name or size) and op not in ("op", "action"):  # not an empty row, nor the header again
-            raise InputError(f"the op is {op!r:.40}: write alloc, free or refused")
+    @paused_collector()
+    def read(self, rows: Iterable[tuple[str, str, str, _OtherCells]]) -> tuple[str, str, str]:
+        """Returns the op, id and size of the last row."""
+        op = name = size = ""
+        for op, name, size, (where, allocator, stream, private_pool, free, gpu) in rows:
+            self.rows_read += 1
+            trace = self.by_gpu[gpu]
+            if not name and op in (ALLOC, FREE):
+                raise InputError("the id is missing")
+            if op == ALLOC:
+                count = int(size) if size.isdecimal() and len(size) <= PLAIN_DIGITS else self._size(size)
+                if count or not _NULL_POINTER.fullmatch(name):  # a request for no bytes gets the null pointer
+                    trace.allocate(name, count, where, allocator, stream, private_pool)
+            elif op == FREE:
+                if "-" in size:
+                    raise InputError(f"size {size!r:.40} is negative")
+                if name in trace.unfreed:
+                    trace.free(name)
+                elif not _NULL_POINTER.fullmatch(name):  # a block may be freed while another GPU is current
+                    next((other for other in self.by_gpu.values() if name in other.unfreed), trace).free(name)
+            elif op == REFUSED:
+                count = int(size) if re.fullmatch("[0-9]{1,20}", size) else self._size(size)  # any size_t can fail
+                trace.fail(count, where, allocator, stream, self._size(free) if free else None)
+            elif op == TRIM:
+                trace.trims.append(len(trace))
+            elif op == STEP:
+                trace.steps.append(len(trace))
+            elif op == POOL_DELETED:
+                trace.deleted_pools[private_pool] = len(trace)
+            elif op == ACCOUNT:
+                sign = -1 if "-" in size else 1
+                trace.account.append(AccountRow(name, sign * self._size(size.replace("-", "")), where))
+            elif (op or name or size) and op not in ("op", "action"):  # not an empty row, nor the header again
+                raise InputError(f"the op is {op!r:.40}: write alloc, free or refused")
+        return op, name, size
 
     def may_be_cut(self, op: str, name: str, size: str, last_columns: list[str]) -> bool:
         """For the last row of a file with no final newline. `last_columns` start with the one in which it ends."""
