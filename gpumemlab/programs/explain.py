@@ -47,7 +47,7 @@ def explain(
     recorded files or their folder, or a recording. The keywords are for recordings; `gpumemlab.cost` describes them.
     `html` is a file to which the answer is written as one page.
     """
-    options = {"settings": settings, "gpu_memory": gpu_memory, "capacity": capacity}
+    options: dict[str, Any] = {"settings": settings, "gpu_memory": gpu_memory, "capacity": capacity}
     options |= {"gpu": gpu, "device": device, "html": html}
     given = {name: value for name, value in options.items() if value is not None}
 

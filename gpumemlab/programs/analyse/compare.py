@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...model.errors import InputError
 from ...model.sizes import format_size
 from ...plots.answer import Answer, Row, Table
 from ...plots.text import heading
 from .sources import Source, is_recording, open_sources
+
+if TYPE_CHECKING:
+    from ...report.comparison import Comparison
 
 MOST_ROWS = 10
 NOTABLE_SHARE = 0.001  # of the larger peak
@@ -58,7 +61,7 @@ class Difference(Answer):
         return super().to_dict() | {"kinds": self.kinds, "lines": self.lines}
 
 
-def compare(a: Any, b: Any) -> Answer:
+def compare(a: Any, b: Any) -> Difference | Comparison:
     """What differs between two runs, profiles or fleets, or what grew from one recording to another.
 
     Of a recording with several GPUs, the fullest is compared.
