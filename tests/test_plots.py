@@ -118,5 +118,9 @@ def test_stored_results_can_be_drawn_again():
     one_of_each = {result.record.experiment: result for result in results if result.status == "ok"}
     assert "fragmentation" in one_of_each
     for name, result in one_of_each.items():
-        assert len(result.plot().axes) == len(result.record.plots)
+        titles = [ax.get_title("left") for ax in result.plot().axes]
+        if result.record.plots:
+            assert len(titles) == len(result.record.plots)
+        else:
+            assert titles == ["Nothing to plot: the run saved none"]
         assert name not in NAMES or overlay(name, [("stored", result.bundle())])

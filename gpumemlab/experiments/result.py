@@ -127,7 +127,7 @@ class Result:
 
         self._notes = [note] if note else []
         skipped_because = "; ".join(dict.fromkeys(record.skipped.values()))
-        self._why_missing = record.reason or skipped_because or "it was not measured"
+        self._why_missing = record.reason or skipped_because or "the run saved none"
         plots = find(record.experiment).plots if record.experiment in NAMES else []
         self._plots = {plot.name: plot for plot in plots}
 
