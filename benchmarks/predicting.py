@@ -69,6 +69,7 @@ def cost(folder):
 def long_snapshot(job, entries=300_000):
     """A recorded history, run again and again. Each entry has a list of frames of its own, as PyTorch's have."""
     snapshot = pickle.loads(gzip.decompress((JOBS / f"{job}.pickle.gz").read_bytes()))
+    snapshot.pop("external_annotations", None)  # they mark steps by times, which repeat here
     history = snapshot["device_traces"][0]
     events = [entry for entry in history if entry["action"] in ("alloc", "free_requested", "free_completed")]
     last_at = {entry["addr"]: entry for entry in events}
