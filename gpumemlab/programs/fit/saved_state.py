@@ -12,7 +12,6 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 from inspect import getattr_static
-from itertools import compress
 from typing import Any
 
 import psutil
@@ -65,8 +64,7 @@ class SavedState:
         self._tensors: dict[int, Any] = {}  # by id: first the tensors, and then a SavedTensor for each
         self.has_optimizer = False
 
-        torch_types = (self._torch.Tensor, self._torch.Generator) if self._torch else ()
-        found = _find(random.Random, BitGenerator, RandomState, *torch_types)
+        found = _find(self._torch)
         for item in found:
             _require_restorable(item)
             self._save_generator(item)
@@ -166,14 +164,17 @@ def _has_state(kind: type) -> bool:
     return getattr_static(kind, "load_state_dict", None) is not None
 
 
-def _find(*types: type) -> list[Any]:
-    """Every object that has state or is of one of these types."""
+def _find(torch: Any) -> list[Any]:
+    """Every random generator, every tensor and every object that has state."""
+    types: tuple[type, ...] = random.Random, BitGenerator, RandomState
     gc.collect()
     objects = gc.get_objects()
-    objects += gc.get_referents(*objects)  # the collector does not list objects that hold no others
-    kinds = list(map(type, objects))
-    wanted = {kind for kind in set(kinds) if issubclass(kind, types) or _has_state(kind)}
-    return list({id(item): item for item in compress(objects, map(wanted.__contains__, kinds))}.values())
+    if torch:
+        types += torch.Tensor, torch.Generator
+        generator = torch.Generator  # the collector does not list these, as they hold no other object
+        objects += {item for item in gc.get_referents(*objects) if type(item) is generator}
+    wanted = {kind for kind in set(map(type, objects)) if issubclass(kind, types) or _has_state(kind)}
+    return [item for item in objects if type(item) in wanted]
 
 
 def _require_restorable(item: Any) -> None:

@@ -89,16 +89,18 @@ class Trials:
 
     def _try(self, n: int, runs: int) -> Try:
         began, peak = time.perf_counter(), 0
-        caches: list[object] = []  # after each run
+        caches = None
         for run in range(1, runs + 1):
             peak_of_run = self._run(n)
             if peak_of_run is None:
                 return Try(n, False, None, time.perf_counter() - began, run)
             peak = max(peak, peak_of_run)
+            caches_before = caches
             with pools_on(self._ordinal) as pools:
-                caches.append([(pool.allocated_bytes(), sorted(pool.gaps())) for pool in pools])
-            # Once the caches are as after an earlier run, the runs to come repeat those that succeeded.
-            if peak and run >= FEWEST_RUNS and caches[-1] in caches[:-1]:
+                caches = [(pool.allocated_bytes(), pool.reserved_bytes()) for pool in pools]
+            # A job can die as late as its tenth step while the pools still trade segments with the driver.
+            # Once a run leaves them as it found them, the runs to come repeat it.
+            if peak and run >= FEWEST_RUNS and caches == caches_before:
                 break
         self.resting_bytes = self.resting_bytes or PeakMeter(self._ordinal).start.total()
         return Try(n, True, peak or None, time.perf_counter() - began, run)
