@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from made_results import save
 from support import DATA, cli
 
 import gpumemlab
@@ -64,3 +65,8 @@ def test_its_sweep_can_be_added_to(stored):
     (failed,) = (bundle.record for bundle in read_all([folder], []) if bundle.record.status == "failed")
     assert "token-hunter2" in failed.reason and failed.public_reason == "AssertionError"
     assert not [path for path, content in contents(folder / "report").items() if b"token-hunter2" in content]
+
+
+def test_a_column_that_format_1_did_not_measure_is_empty(tmp_path):
+    save(tmp_path, "fragmentation", format_version=1, tables={"blocks": [{"size_bytes": 512}]})
+    assert gpumemlab.load_results(tmp_path)["fragmentation.blocks"].taken_bytes.isna().all()

@@ -76,9 +76,7 @@ def public_copy(bundle: Bundle) -> Bundle:
     stored = bundle.record.model_dump(exclude_unset=True) | {"reason": bundle.record.public_reason}
     record = Record.model_validate(scrub.data(stored))
     files = {name: content if name.endswith(".png") else scrub.file(content) for name, content in bundle.files.items()}
-    # Notebooks were stored with local folders before format 2, and with a failure's text before format 3.
-    has_public_notebook = record.format_version >= (3 if record.status == "failed" else 2)
-    if has_public_notebook and bundle.folder and (bundle.folder / NOTEBOOK).is_file():
+    if not bundle.notebook_is_private and bundle.folder and (bundle.folder / NOTEBOOK).is_file():
         files[NOTEBOOK] = scrub.file(read_stored(bundle.folder / NOTEBOOK))
     return Bundle(record, files | {RECORD: record.to_json()})
 

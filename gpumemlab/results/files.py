@@ -11,6 +11,7 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 from ..model.errors import InputError
@@ -87,7 +88,7 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> Path:
 def csv_bytes(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
     """Write a line for each row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in [header, *rows])
+    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in chain([header], rows))
     return text.getvalue().encode()
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import platform
 import re
 import secrets
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from io import BytesIO
 from pathlib import Path
@@ -34,12 +35,11 @@ RECORD = "result.json"
 SITE_MARK = b'<meta name="generator" content="gpumemlab'
 DROPPED = ".dropped"  # a site's runs/ID.dropped keeps that run out
 MAX_FILE_BYTES = 256 * MiB
-RENAMED_AFTER_FORMAT_1 = {"launch-cost": {"allocatable_bytes": "allocatable_after_options_bytes"}}
-REWORDED_AFTER_FORMAT_1 = (
-    "is allocatable before the first array",
-    "is left after the stack, heap and FFT options that the run measured",
-)
-PROCESS_IDS = re.compile(r" \(process id [\d, ]+\)")  # format 1 named the other programs on a GPU
+REWORDED_AFTER_FORMAT_1 = {  # patterns in result.json
+    '"allocatable_bytes":': '"allocatable_after_options_bytes":',  # which only launch-cost had
+    "is allocatable before the first array": "is left after the stack, heap and FFT options that the run measured",
+    r" \(process id [\d, ]+\)": "",  # of the other programs on a GPU
+}
 Word = Annotated[str, Field(pattern=r"^\w[\w-]{0,63}$")]  # safe as a file name
 
 
@@ -132,13 +132,15 @@ class Record(Schema):
         return lines + [f"Skipped {'; '.join(steps)}: {reason}." for reason, steps in steps_by_reason.items()]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Bundle:
     """A whole result in memory."""
 
     record: Record
     files: Mapping[str, bytes]
     folder: Path | None = None  # where it was read from
+    notebook_is_private: bool = False  # whether the notebook's page in that folder must not be published
+    added_columns: dict[str, dict[str, float]] = field(default_factory=dict)  # by table, where its file lacks them
 
     def save(self, parent: Path) -> Path:
         return write_folder(parent / new_name(self.record.experiment), {**self.files, RECORD: self.record.to_json()})
@@ -147,13 +149,12 @@ class Bundle:
         import pandas
 
         table = pandas.read_csv(BytesIO(self.files[f"{name}.csv"]), keep_default_na=False, na_values=[""])
-        return with_whole_numbers(table)
+        return with_whole_numbers(table.assign(**self.added_columns.get(name, {})))
 
 
 def with_whole_numbers(table: pandas.DataFrame) -> pandas.DataFrame:
     """Keep sizes as integers: pandas reads a column as fractions as soon as it has a gap."""
-    fractional = table.select_dtypes("float")
-    sizes = [name for name in fractional if name.endswith(("_bytes", "_index"))]
+    sizes = table.select_dtypes("float").filter(regex="_(bytes|index)$")
     return table.astype({name: "Int64" for name in sizes if (table[name].dropna() % 1 == 0).all()})
 
 
@@ -170,22 +171,7 @@ def read_record(folder: Path) -> Record:
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{path} is not JSON: {error}") from None
     check_version(data, FORMAT_VERSION, path)
-    return _migrated(Record.parse(data, str(path)))
-
-
-def _migrated(record: Record) -> Record:
-    """Give a record of an earlier format today's meanings. It keeps its `format_version`."""
-    changes: dict[str, Any] = {}
-    if record.format_version == 1:
-        renamed = RENAMED_AFTER_FORMAT_1.get(record.experiment, {})
-        changes["findings"] = {renamed.get(name, name): value for name, value in record.findings.items()}
-        changes["summary"] = [line.replace(*REWORDED_AFTER_FORMAT_1) for line in record.summary]
-        changes["reason"] = PROCESS_IDS.sub("", record.reason)
-        changes["skipped"] = {step: PROCESS_IDS.sub("", reason) for step, reason in record.skipped.items()}
-    if record.format_version <= 2 and record.status == "failed":  # its text may name a folder, a worker or a secret
-        exception = re.match(r"\w+(?=: )", record.reason)
-        changes["error"] = exception[0] if exception else "an error"
-    return record.model_copy(update=changes)
+    return Record.parse(data, str(path))
 
 
 def read_bundle(folder: Path) -> Bundle:
@@ -199,7 +185,24 @@ def read_bundle(folder: Path) -> Bundle:
         elif b"IEND" not in content[-12:]:
             raise InputError(f"{path} is not a whole picture")
         files[path.name] = content
-    return Bundle(record, files, folder)
+    return _migrated(Bundle(record, files, folder))
+
+
+def _migrated(bundle: Bundle) -> Bundle:
+    """Give a result of an earlier format today's meanings. It keeps its `format_version`."""
+    record = bundle.record
+    if record.format_version == 1:
+        text = record.to_json().decode()
+        for old, new in REWORDED_AFTER_FORMAT_1.items():
+            text = re.sub(old, new, text)
+        bundle.record = Record.parse(json.loads(text))
+        bundle.notebook_is_private = True  # it has local folders
+        bundle.added_columns = {"blocks": {"taken_bytes": math.nan}}  # fragmentation did not measure it
+    if record.format_version <= 2 and record.status == "failed":  # its text may name a folder, a worker or a secret
+        exception = re.match(r"\w+(?=: )", record.reason)
+        bundle.record = bundle.record.model_copy(update={"error": exception[0] if exception else "an error"})
+        bundle.notebook_is_private = True
+    return bundle
 
 
 def is_our_page(path: Path) -> bool:
