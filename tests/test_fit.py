@@ -86,6 +86,13 @@ def test_a_training_job_lasts_here_and_in_a_new_process(monkeypatch, gibibytes):
     assert lasting[0] == found.n >= 0.97 * lasting[-1]
 
 
+def test_the_request_that_failed_bounds_the_search_from_below(monkeypatch):
+    found = fit(Training(Process(monkeypatch, 80 * GiB)).step)
+    _, _, first_long, *later = found.tries
+    assert not first_long.fits and found.n < 0.9 * first_long.n
+    assert len(later) <= 4 and min(tried.n for tried in later) == found.n
+
+
 def test_a_job_that_accumulates_gradients_is_run_to_its_optimizers_step(monkeypatch):
     training = Training(Process(monkeypatch), accumulate=5)
     assert training.lasts(fit(training.step).n)

@@ -25,6 +25,7 @@ class Scaling:
 
     It is told from the block's twin in the other snapshot, whose batch is `ratio` times as large. Libraries choose
     their workspaces by shape, so the two do not pair off one to one: of several twins, the next in order counts.
+    A workspace with no twin keeps its size, as cuDNN takes a smaller one when memory is short.
     """
 
     def __init__(self, source: Source, other: Source, ratio: float) -> None:

@@ -6,6 +6,7 @@ seconds while cuDNN builds kernels for it, so the search tries few.
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from functools import partial
 
 from ...model.search import largest
@@ -47,7 +48,22 @@ def largest_lasting(trials: Trials, start: int, most: int, step: int) -> int:
         next_guess, _ = _fills_memory(trials)
         if next_guess <= n * (1 + precision):
             return n
+    else:
+        n = most = _bisect_below(trials, n, step, precision)
     return largest(trials.passes, n, most, step, precision)
+
+
+def _bisect_below(trials: Trials, failed_n: int, step: int, precision: float) -> int:
+    """The largest size that lasts between `failed_n` and the one whose failed request would fit; or else that one.
+
+    Fragmentation can cost a job anything from a hundredth to a quarter of the memory, and the request shows which.
+    """
+    share = trials.available_bytes / max(trials.wanted_bytes, trials.available_bytes, 1)
+    lowest = max(step, int(share * failed_n) // step * step)
+    stride = max(step, int(precision * lowest) // step * step)
+    sizes = range(lowest + stride, failed_n, stride)
+    lasting = bisect_left(sizes, True, key=lambda n: not trials.passes(n))
+    return lowest + lasting * stride
 
 
 def _fills_memory(trials: Trials) -> tuple[int, bool]:

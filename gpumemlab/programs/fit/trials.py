@@ -19,10 +19,11 @@ from weakref import WeakKeyDictionary
 
 from ...device import driver
 from ...device.devices import visible_gpus
-from ...device.pools import TorchPool, is_private, pools_on, trim_pools, working_ordinal
+from ...device.pools import TorchPool, is_private, pools_on, reserved_bytes, trim_pools, working_ordinal
 from ...device.sharing import require_alone
 from ...model.sizes import format_size
 from ...plots.text import counted
+from ..errors.failures import find_failures
 from ..errors.recognise import is_out_of_memory
 from .saved_state import SavedState
 
@@ -56,6 +57,7 @@ class Trials:
         self.tries: list[Try] = []
         self.trains = self._stepped = False  # whether the job has stepped an optimizer: ever, and in this run
         self.available_bytes = 0  # the most that the peak could be; 0 where no pool shows a peak
+        self.wanted_bytes = 0  # what the last run would have reserved, if an allocation failed in it
         self.resting_bytes = 0  # what is allocated between two runs of the first size
         self.kept_bytes = 0  # what the tries left allocated, though they were undone
         self._drop_workspaces()
@@ -108,12 +110,15 @@ class Trials:
     def _run(self, n: int) -> int | None:
         """The peak of one run: 0 where the job uses no pool that can be read, and None if it ran out of memory."""
         meter = PeakMeter(self._ordinal)
+        self.wanted_bytes = 0
         try:
             with meter.watching_cupy():
                 self._call_until_it_steps(n)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+            requests = [failure.request or 0 for failure in find_failures(str(error))]
+            self.wanted_bytes = reserved_bytes(self._ordinal or 0) + max(requests, default=0)
             return None
         peak, self.available_bytes = meter.read(self._ordinal)
         # Where the driver spills to host memory no allocation fails, so the peak has to tell.
