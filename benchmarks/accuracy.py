@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import gpumemlab
-from gpumemlab.model.pytorch import Settings
+from gpumemlab.model.pytorch import Settings, with_pytorch
 from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import format_size
 from gpumemlab.programs.analyse.readers.snapshots import read_snapshots
@@ -45,14 +45,15 @@ def table(header, rows):
 def memory(row):
     snapshot = default_snapshot(row["job"], row["batch"])
     settings = snapshot.settings.changed_to(row["settings"])
+    allocators = with_pytorch({}, settings)
     main_setting = settings in (Settings(), Settings(expandable_segments=True))
     peak_target, minimum_target = (0.01, 0.02) if main_setting else (0.1, 0.1)
-    peak = replay(snapshot.trace, {}, "torch", settings=settings).peak_bytes
+    peak = replay(snapshot.trace, allocators, "torch").peak_bytes
     cells = [f"{row['job']} {row['batch']}", settings.name, format_size(int(row["reserved_peak"]))]
     cells.append(off(peak, row["reserved_peak"], peak_target))
     if not row["runs_at"]:
         return [*cells, "", ""]
-    minimum = minimum_memory(snapshot.trace, {}, "torch", settings)
+    minimum = minimum_memory(snapshot.trace, allocators, "torch")
     held_by = " (full GPU)" if row.get("held_by") == "full_card" else ""
     return [*cells, format_size(int(row["runs_at"])) + held_by, off(minimum, row["runs_at"], minimum_target)]
 

@@ -9,7 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from gpumemlab.model.pytorch import Settings, with_pytorch
+from gpumemlab.model.pytorch import with_pytorch
 from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
@@ -88,7 +88,7 @@ if __name__ == "__main__":
     for name, leak in ("ragged-16-default", 0), ("resnet-96-default", 64 * MiB), ("decode-32-default", 4 * MiB):
         trace = repeated(name, leak)
         once = seconds(partial(replay, trace, ALLOCATORS, "torch"))
-        search = seconds(partial(minimum_memory, trace, {}, "torch", Settings()))
+        search = seconds(partial(minimum_memory, trace, ALLOCATORS, "torch"))
         print(
             f"{name}, {len(trace):,} events, leak {leak:,} B: replay {once:.2f} s, minimum memory {search / once:.1f}×"
         )

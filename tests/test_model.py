@@ -10,8 +10,9 @@ from support import DATA, H100
 from gpumemlab.device.devices import resolve
 from gpumemlab.model.errors import InputError, OutOfMemory
 from gpumemlab.model.layout import layout_of
+from gpumemlab.model.memory import UNLIMITED, DeviceMemory
 from gpumemlab.model.packing import pack
-from gpumemlab.model.pool import UNLIMITED, DeviceMemory, build_pool
+from gpumemlab.model.pool import build_pool
 from gpumemlab.model.profile import Profile
 from gpumemlab.model.pytorch import Settings, with_pytorch
 from gpumemlab.model.replay import minimum_memory, replay, runs_in
@@ -54,6 +55,10 @@ def test_heap_capacity_matches_a_real_gpu():
         ), row
 
 
+def reserved_bytes(pool):
+    return pool.memory.used if pool.rules.kind == "range" else pool.segments.total_bytes
+
+
 sizes = st.one_of(st.integers(1, 5000), st.integers(1, 3 * MiB), st.integers(1, 40 * MiB))
 
 
@@ -79,7 +84,7 @@ def test_packing_is_the_pool_without_its_addresses(allocator, settings, runs, ro
     packed = pack(allocators, allocator, regions, runs)
     assert (packed.fits, packed.costs[: len(costs)]) == (fits, costs)
     if fits:
-        assert packed.pool_bytes == pool.reserved_bytes
+        assert packed.pool_bytes == reserved_bytes(pool)
 
 
 def test_only_a_measured_profile_is_called_exact():
@@ -122,11 +127,11 @@ def test_under_pressure_no_blocks_overlap_and_all_memory_comes_back(allocator, s
             pool.free(live.pop(block))
         extents = sorted((address, address + trace.sizes[number]) for number, address in live.items())
         assert all(end <= start for (_, end), (start, _) in pairwise(extents))
-        assert sum(end - start for start, end in extents) <= pool.reserved_bytes <= memory.used <= 300 * MiB
+        assert sum(end - start for start, end in extents) <= reserved_bytes(pool) <= memory.used <= 300 * MiB
     for address in live.values():
         pool.free(address)
     pool.trim()
-    assert failures and (memory.used, pool.reserved_bytes, memory.free) == (0, 0, [300 * MiB])
+    assert failures and (memory.used, reserved_bytes(pool), memory.free) == (0, 0, [300 * MiB])
 
 
 def one_after_another(*sizes, **columns):
@@ -196,6 +201,7 @@ def test_allocators_share_one_gpu_and_pinned_memory_is_not_on_it():
         ("roundup_power2_divisions:[64:1,128:2,>:8]", [130], 192),
         ("roundup_power2_divisions:[64:1,128:2,>:8]", [260], 288),
         ("expandable_segments:True", [90, 130], 140),
+        ("expandable_segments:True,max_split_size_mb:40", [90, 30], 100),
         ("large_segment_size_mb:64", [3], 64),
         ("backend:cudaMallocAsync", [90, 130], 176),
     ],
@@ -203,7 +209,7 @@ def test_allocators_share_one_gpu_and_pinned_memory_is_not_on_it():
 def test_settings_on_a_profile_that_has_no_pytorch(settings, sizes, peak):
     trace = one_after_another(*(size * MiB for size in sizes))
     only_malloc = {"malloc": ALL["malloc"]}
-    played = replay(trace, only_malloc, "torch", settings=Settings.parse(settings))
+    played = replay(trace, with_pytorch(only_malloc, Settings.parse(settings)), "torch")
     assert played.peak_bytes == pytest.approx(peak * MiB, abs=8)
 
 
@@ -215,7 +221,7 @@ def test_newer_releases_reuse_the_oldest_of_equal_segments(by_age, reused):
     for name in "ab":
         trace.free(name)
     trace.allocate("c", 64 * MiB)
-    addresses = replay(trace, {}, "torch", settings=Settings(ties_by_age=by_age)).addresses
+    addresses = replay(trace, with_pytorch({}, Settings(ties_by_age=by_age)), "torch").addresses
     assert addresses[2] == addresses[reused]
 
 
@@ -284,10 +290,16 @@ def test_stranded_bytes_are_what_a_trim_does_not_give_back(allocator):
     trace = random_trace(5, 1500, 40 * MiB, GiB)
     played = replay(trace, ALL, allocator)
     moment = layout_of(trace, played).after(len(trace) - 1)
-    assert moment.requested_bytes == sum(trace.sizes[block] for block in trace.unfreed.values())
-    assert moment.requested_bytes + moment.stranded_bytes + moment.cached_bytes == played.used[-1]
-    assert moment.stranded_by_block().sum() == moment.stranded_bytes and moment.stranded_by_block().min() >= 0
+    requested, stranded = moment.blocks.sizes.sum(), moment.stranded_by_block()
+    assert requested == sum(trace.sizes[block] for block in trace.unfreed.values())
+    assert stranded.min() >= 0
+
+    reserved = end_so_far = 0
+    for start, end in zip(moment.segments.starts, moment.segments.ends, strict=True):  # which may overlap
+        reserved += max(0, end - max(start, end_so_far))
+        end_so_far = max(end, end_so_far)
+    assert reserved == played.used[-1]
 
     trace.trims.append(len(trace))
     trace.allocate("nothing", 0)
-    assert replay(trace, ALL, allocator).used[-1] == moment.requested_bytes + moment.stranded_bytes
+    assert replay(trace, ALL, allocator).used[-1] == requested + stranded.sum()

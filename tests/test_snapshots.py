@@ -9,7 +9,7 @@ import pytest
 from support import DATA
 
 from gpumemlab.model.errors import InputError
-from gpumemlab.model.pytorch import Settings
+from gpumemlab.model.pytorch import Settings, with_pytorch
 from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
@@ -33,6 +33,10 @@ def job(name):
 def parse_snapshot(data):
     (snapshot,) = parse_snapshots(data)
     return snapshot
+
+
+def minimum(trace, settings):
+    return minimum_memory(trace, with_pytorch({}, settings), "torch")
 
 
 def entry(action, address, size, **more):
@@ -71,7 +75,7 @@ def test_a_snapshot_gives_its_settings_and_its_peak():
 def test_the_minimum_memory_under_any_setting_follows_from_the_default_snapshot(row):
     trace = job(f"{row['job']}-{row['batch']}-default").trace
     tolerance = {"": 0.02, EXPANDABLE: 0.02, "backend:cudaMallocAsync": 0.12}.get(row["settings"], 0.1)
-    least = minimum_memory(trace, {}, "torch", Settings.parse(row["settings"]))
+    least = minimum(trace, Settings.parse(row["settings"]))
     above = 0.12 if row["job"] == "autoencoder" else tolerance  # on a full GPU, its cuDNN workspaces shrink
     assert -tolerance <= least / int(row["runs_at"]) - 1 <= above
 
@@ -91,8 +95,7 @@ def test_a_history_that_leaves_an_action_out_needs_the_same_memory(skipped):
     data = pickle.loads(gzip.decompress(path("vit-96-default").read_bytes()))
     data["device_traces"][0] = [entry for entry in data["device_traces"][0] if entry["action"] != skipped]
     least, whole = (
-        minimum_memory(snapshot.trace, {}, "torch", snapshot.settings)
-        for snapshot in (parse_snapshot(data), job("vit-96-default"))
+        minimum(snapshot.trace, snapshot.settings) for snapshot in (parse_snapshot(data), job("vit-96-default"))
     )
     assert least == pytest.approx(whole, rel=0.02)
 
@@ -101,7 +104,7 @@ def test_a_job_that_died_does_not_fit_the_room_that_it_had():
     for name in "gpt-32-died", "leak-64-died", "prefetch-128-died":
         snapshot = job(name)
         assert snapshot.trace.died
-        played = replay(snapshot.trace, {}, "torch", [snapshot.room_bytes], snapshot.settings)
+        played = replay(snapshot.trace, with_pytorch({}, snapshot.settings), "torch", [snapshot.room_bytes])
         assert played.failure == snapshot.trace.failures[-1]
 
 
@@ -158,9 +161,7 @@ def test_what_is_no_snapshot_is_an_error(data):
 
 def test_expandable_segments_get_a_job_past_the_failure_that_fragmentation_caused():
     snapshot = job("prefetch-128-died")
-    default, expandable = (
-        minimum_memory(snapshot.trace, {}, "torch", Settings.parse(text)) for text in ("", EXPANDABLE)
-    )
+    default, expandable = (minimum(snapshot.trace, Settings.parse(text)) for text in ("", EXPANDABLE))
     assert expandable <= snapshot.room_bytes < default
 
 
@@ -190,7 +191,7 @@ def test_a_private_pool_is_known_by_its_entries_and_goes_back_once_it_is_deleted
     history += used_once(8 * GiB, 3 * GiB // 2, (0, 0))
     (snapshot,) = parse_snapshots({"segments": [], "device_traces": [history]})
     assert snapshot.replayed().used == snapshot.recorded.used
-    assert snapshot.recorded.peak_bytes == minimum_memory(snapshot.trace, {}, "torch", snapshot.settings) == 2 * GiB
+    assert snapshot.recorded.peak_bytes == minimum(snapshot.trace, snapshot.settings) == 2 * GiB
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])

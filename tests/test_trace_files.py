@@ -1,6 +1,9 @@
 import gzip
 import os
 import pickle
+import struct
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -63,6 +66,7 @@ def test_a_trace_as_people_save_it(write, text):
         ("all", "cut off"),
         ("alloc,d,1.07E+09\n", "lost digits"),
         ("alloc,d,4.000\n", "could be 4 or 4000"),
+        ('alloc,"d,1\n', "quotation mark"),
         ("alloc,d,1,024\n", "separator in a number"),
     ],
 )
@@ -135,6 +139,42 @@ def test_a_pickle_runs_no_code(write, tmp_path):
     with pytest.raises(InputError, match="holds only data"):
         load_pickle(write(pickle.dumps([Trap()])))
     assert not (tmp_path / "ran").exists()
+
+
+LOAD_UNDER_A_CAP = """
+import resource, sys
+from pathlib import Path
+from gpumemlab import InputError
+from gpumemlab.programs.analyse.readers.pickles import load_pickle
+
+resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+limits = resource.getrlimit(resource.RLIMIT_DATA)
+try:
+    load_pickle(Path(sys.argv[1]))
+except InputError as error:
+    print(error)
+assert resource.getrlimit(resource.RLIMIT_DATA) == limits
+print(Path("/proc/self/status").read_text().partition("VmPeak:")[2].split()[0])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can cap a process's growth")
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pickle.LONG_BINPUT + struct.pack("<I", 100_000_000),  # which takes 16 bytes for each index below it
+        pickle.PUT + b"100000000\n",
+        pickle.BINBYTES + struct.pack("<I", 1_600_000_000),
+        pickle.BINUNICODE8 + struct.pack("<Q", 1_600_000_000),
+    ],
+    ids=["index", "index as text", "length of bytes", "length of text"],
+)
+def test_a_small_damaged_pickle_takes_no_gigabytes(write, damage):
+    path = write(pickle.PROTO + b"\x04" + pickle.EMPTY_LIST + damage + pickle.STOP, "damaged.pickle")
+    output = subprocess.check_output([sys.executable, "-c", LOAD_UNDER_A_CAP, path], text=True)
+    message, peak_kib = output.splitlines()
+    assert "damaged.pickle is not a readable PyTorch snapshot: it is damaged" in message
+    assert int(peak_kib) < 1 << 20
 
 
 LINEAR = "/env/lib/python3.12/site-packages/torch/nn/modules/linear.py", 5, "forward"

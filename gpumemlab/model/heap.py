@@ -40,9 +40,9 @@ class HeapRules(Schema):
         """How many blocks of one size an empty heap holds."""
         slot = self.slots(block)[-1]
         needed = self.stride(block) // slot
-        chunks, rest = self._split(limit, self._chunk(slot))
+        slots, _ = self._split(limit, slot)
+        chunks, loose_slots = divmod(slots, self.slots_per_chunk)
         each = self.slots_per_chunk // needed
-        loose_slots = min(rest // slot, self.slots_per_chunk)
         blocks = chunks * each + loose_slots // needed
         if slot == self.slot_bytes:
             in_first_chunk = (self.slots_per_chunk - self.reserved_slots) // needed

@@ -82,9 +82,8 @@ class Moment:
         """Each block's share of the stranded bytes. Two that keep the same gap reserved have half of it each."""
         starts, ends = self.kept.starts.copy(), self.kept.ends
         middles = (self.blocks.ends[:-1] + self.blocks.starts[1:]) // 2
-        shared = starts[1:] < ends[:-1]
-        borders = middles.clip(starts[1:], ends[:-1])[shared]
-        starts[1:][shared] = ends[:-1][shared] = borders
+        ends[:-1] = numpy.minimum(ends[:-1], numpy.maximum(middles, starts[1:]))
+        starts[1:] = numpy.maximum(starts[1:], ends[:-1])
         return ends - starts - self.blocks.sizes
 
 
@@ -110,12 +109,12 @@ def layout_of(trace: Trace, played: Replay) -> Layout:
     born, died = trace.lifetimes()
     died[list(trace.free_requested)] = list(trace.free_requested.values())  # a pool that runs short takes these back
     blocks = Ranges(numpy.array(played.addresses), numpy.array(trace.sizes), born, died)
-    segments = Ranges(*numpy.array(played.segments).reshape(-1, 4).T)
+    segments = Ranges(*numpy.array(played.segments.log, numpy.int64).reshape(-1, 4).T)
     units = numpy.full(len(born), WHOLE_SEGMENT)
     names = numpy.array(trace.allocators, object)
     blocks.sizes[~numpy.isin(names, list(played.rules))] = 0
     for name, rules in played.rules.items():
-        own = (names == name) & (blocks.sizes > 0)
+        own = names == name
         if rules.straddles:
             units[own] = numpy.where(blocks.sizes[own] > rules.shared_max, rules.large_page, rules.page_bytes)
         if rules.straddles and not rules.caches:  # it has no segments: a page is reserved while a block touches it

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
+from dataclasses import dataclass
 from heapq import heappop, heappush
 
 from .errors import OutOfMemory
@@ -14,7 +15,7 @@ UNLIMITED = 1 << 61
 
 # The driver reserves addresses downwards, 32 MiB at a time, and first tries the unused ends of the newest reservations.
 ALIGNMENT, RESERVATION, ENDS_TRIED = 2 * MiB, 32 * MiB, 32
-RANGE_SPACING = 1 << 44
+RANGE_BYTES = 1 << 44
 
 
 class DeviceMemory:
@@ -59,10 +60,7 @@ class DeviceMemory:
         """Charge loose pages, which can come from several regions. A negative size gives pages back to the first."""
         if size > sum(self.free):
             raise self._failure(size)
-        for region, free in enumerate(self.free):
-            here = min(size, free)
-            self.give(-here, region)
-            size -= here
+        self.take(1, count=size)
 
     def stretch(self, size: int) -> None:
         """Grow by as little as lets a segment in."""
@@ -85,10 +83,11 @@ class DeviceMemory:
             self._unused_ends.appendleft((self._lowest + size, unused))
         return self._lowest
 
-    def place_range(self, page: int) -> int:
-        """The start of a new address range, on a page boundary and above all that came before."""
-        self._highest += RANGE_SPACING
-        return round_up(self._highest, page)
+    def place_above(self, page: int, size: int = RANGE_BYTES) -> int:
+        """The start of new addresses, on a page boundary and above all that came before."""
+        start = round_up(self._highest, page)
+        self._highest = start + size
+        return start
 
     def _failure(self, size: int) -> OutOfMemory:
         self.smallest_failed = min(self.smallest_failed, self.used + size)
@@ -96,27 +95,34 @@ class DeviceMemory:
 
 
 class Segments:
-    """A pool's segment sizes by address. `watcher` hears of each change, with a size of 0 for one that goes."""
+    """The segments that are reserved, and a log of all that ever were."""
 
-    def __init__(self, watcher: Callable[[int, int], object] = lambda start, size: None) -> None:
-        self.sizes: dict[int, int] = {}
+    def __init__(self, events: Sized = ()) -> None:
+        """`events` has an item for each event so far, and so tells the time."""
+        self.log: list[list[int]] = []  # the start and size of each, and the events at which it came and went
+        self.reserved: dict[int, list[int]] = {}  # rows of the log, by start
         self.total_bytes = 0
-        self.watcher = watcher
+        self._events = events
+
+    @property
+    def sizes(self) -> dict[int, int]:
+        return {start: size for start, size, _, _ in self.reserved.values()}
 
     def add(self, start: int, size: int) -> None:
-        self.sizes[start] = size
+        row = self.reserved[start] = [start, size, len(self._events), UNLIMITED]
+        self.log.append(row)
         self.total_bytes += size
-        self.watcher(start, size)
 
     def remove(self, start: int) -> int:
-        size = self.sizes.pop(start)
+        """Returns its size."""
+        _, size, _, _ = row = self.reserved.pop(start)
+        row[-1] = len(self._events)
         self.total_bytes -= size
-        self.watcher(start, 0)
         return size
 
     def map(self, start: int, size: int) -> None:
         """Add pages, which make one segment with those that they touch."""
-        if start + size in self.sizes:
+        if start + size in self.reserved:
             size += self.remove(start + size)
         below = self.around(start - 1)
         if below is None:
@@ -137,26 +143,22 @@ class Segments:
 
     def around(self, address: int) -> int | None:
         """The start of the segment in which an address lies."""
-        if address in self.sizes:  # the usual case, and there may be thousands
+        if address in self.reserved:  # the usual case, and there may be thousands
             return address
-        return next((start for start, size in self.sizes.items() if start <= address < start + size), None)
+        return next((start for start, size, _, _ in self.reserved.values() if start <= address < start + size), None)
 
 
+@dataclass(slots=True, eq=False)
 class Span:
     """An allocated block, a free gap or a hole of unmapped addresses, linked to its neighbours in the segment."""
 
-    __slots__ = ("after", "before", "free", "free_list", "rank", "size", "start")
-    rank: int  # among equal gaps, the lowest is taken first
-
-    def __init__(
-        self, start: int, size: int, free_list: FreeList, before: Span | None = None, after: Span | None = None
-    ) -> None:
-        self.start = start
-        self.size = size
-        self.free_list = free_list
-        self.before = before
-        self.after = after
-        self.free = False
+    start: int
+    size: int
+    free_list: FreeList
+    before: Span | None = None
+    after: Span | None = None
+    free: bool = False
+    rank: int = 0  # among equal gaps, the lowest is taken first
 
     @property
     def end(self) -> int:
@@ -164,13 +166,13 @@ class Span:
 
     @property
     def is_whole_segment(self) -> bool:
-        return self.before is None and self.after is None
+        return not (self.before or self.after)
 
     def split(self, size: int) -> Span:
         """Keep the first `size` bytes, and return the rest."""
         after = self.after
         rest = self.after = Span(self.start + size, self.size - size, self.free_list, self, after)
-        if after is not None:
+        if after:
             after.before = rest
         self.size = size
         return rest
@@ -189,17 +191,17 @@ class Span:
         """Grow over the next span."""
         self.size += after.size
         self.after = after.after
-        if self.after is not None:
+        if self.after:
             self.after.before = self
         return self
 
     def joined_with_gaps(self) -> Span:
         """One span for this and the gap on either side, which leaves its free list."""
         before, after = self.before, self.after
-        if after is not None and after.free:
+        if after and after.free:
             after.free_list.remove(after)
             self.join(after)
-        if before is not None and before.free:
+        if before and before.free:
             before.free_list.remove(before)
             return before.join(self)
         return self
@@ -208,10 +210,10 @@ class Span:
 class FreeList:
     """The gaps that one class of requests may take, searched by best fit."""
 
-    __slots__ = ("_added", "_by_age", "_gaps", "_ranks", "_sizes", "private")
-
-    def __init__(self, by_age: bool, private: bool = False) -> None:
+    def __init__(self, page: int, by_age: bool, private: bool) -> None:
+        self.page = page
         self.private = private  # a CUDA graph's pool, which gives nothing back while it exists
+        self.holes: set[Span] = set()  # what is not mapped of an expandable range; the last hole has no end
         self._by_age = by_age
         self._added = 0
         self._gaps: dict[int, Span] = {}  # by rank
@@ -245,10 +247,31 @@ class FreeList:
             gap = self._gaps.get(heappop(ranks))
             if not ranks:
                 del self._ranks[size], sizes[index]
-            if gap is not None and gap.size == size:
+            if gap and gap.size == size:
                 gap.free = False
                 return self._gaps.pop(gap.rank)
         return None
+
+    def best_with_growth(self, gap: Span, below: int) -> Span | None:
+        """The gap that `take` gave, or a larger one that is the better fit as each counts with the hole after it."""
+        passed = []
+        while rival := self.take(gap.size):
+            if self._reach(rival) >= self._reach(gap):
+                passed.append(rival)
+                break
+            passed.append(gap)
+            gap = rival
+        for other in passed:
+            self.add(other)
+        if gap.size < below:
+            return gap
+        self.add(gap)
+        return None
+
+    def _reach(self, gap: Span) -> int:
+        if gap.after in self.holes:
+            return gap.size + gap.after.size
+        return gap.size
 
     def gaps(self, minimum: int) -> list[Span]:
         """Every gap of at least `minimum` bytes, smallest first."""

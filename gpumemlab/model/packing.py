@@ -10,12 +10,15 @@ from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 from .memory import UNLIMITED, DeviceMemory
 from .rules import Rules, malloc_rules
-from .sizes import ceil_div, round_up
+from .sizes import ceil_div
 
 OVERFLOW_BYTES = UNLIMITED << 64  # a last region, so that a plan that does not fit still has a cost
+
+Gaps = list[tuple[int, int]]  # a size and how many gaps have it, smallest first
 
 
 @dataclass(frozen=True)
@@ -49,27 +52,6 @@ def pack(
     return Packed(costs, fits=memory.free[-1] == OVERFLOW_BYTES, pool_bytes=packer.reserved_bytes)
 
 
-class _Gaps:
-    """How many gaps there are of each size."""
-
-    def __init__(self) -> None:
-        self._sizes: list[int] = []
-        self._counts: dict[int, int] = {}
-
-    def add(self, size: int, count: int = 1) -> None:
-        if size not in self._counts:
-            insort(self._sizes, size)
-        self._counts[size] = self._counts.get(size, 0) + count
-
-    def take(self, minimum: int, below: int) -> tuple[int, int]:
-        """Remove the smallest gaps of at least `minimum` bytes. Returns their size and number, which may be 0."""
-        index = bisect_left(self._sizes, minimum)
-        if index == len(self._sizes) or self._sizes[index] >= below:
-            return 0, 0
-        size = self._sizes.pop(index)
-        return size, self._counts.pop(size)
-
-
 def _blocks_in(gap: int, size: int, unsplit: int) -> int:
     """How many blocks a gap takes. The last one keeps a remainder of up to `unsplit`."""
     return min(gap // size, max(1, ceil_div(gap - unsplit, size)))
@@ -79,43 +61,50 @@ class _Packer:
     def __init__(self, rules: Rules, source: Callable[[int, int], object], gaps: Iterable[int] = ()) -> None:
         """`source(size, count)` gives the pool more segments or pages."""
         self.rules, self._source = rules, source
-        self._straddles, self._shared_max = rules.straddles, rules.shared_max
+        self._straddles, self._shared_max = rules.straddles, rules.shared_max  # a pydantic model is slow to ask
+        self._split_limits = cache(rules.split_limits)
         self.reserved_bytes = 0
-        self._small, self._large = _Gaps(), _Gaps()
+        self._small: Gaps = []
+        self._large: Gaps = []
         self._range_ends: Counter[int] = Counter()  # by the range's page size
         for gap in gaps:
-            self._gaps_for(gap).add(gap)
+            insort(self._gaps_for(gap), (gap, 1))
 
     def take(self, size: int, count: int) -> None:
         rules = self.rules
         size = rules.rounded(size)
         gaps = self._gaps_for(size)
-        unsplit, too_large = (0, UNLIMITED) if self._straddles else rules.split_limits(size)
+        unsplit, too_large = (0, UNLIMITED) if self._straddles else self._split_limits(size)
         while count:
-            gap, available = gaps.take(size, too_large)
-            if not available and self._straddles:
-                return self._extend_range(rules.page_for(size), size * count)
-            gap = gap or rules.segment(size)
+            index = bisect_left(gaps, (size, 0))
+            if index < len(gaps) and gaps[index][0] < too_large:
+                gap, available = gaps.pop(index)
+            elif self._straddles:
+                return self._extend_range(size, count)
+            else:
+                gap, available = rules.segment(size), 0
             each = 1 if count == 1 else min(count, _blocks_in(gap, size, unsplit))
             filled = count // each
             if not available:
                 self._reserve(gap, filled)
             elif filled < available:
-                gaps.add(gap, available - filled)
+                insort(gaps, (gap, available - filled))
             else:
                 filled = available
-            if gap - each * size > unsplit:
-                gaps.add(gap - each * size, filled)
+            rest = gap - each * size
+            if rest > unsplit:
+                insort(gaps, (rest, filled))
             count -= filled * each
 
-    def _extend_range(self, page: int, size: int) -> None:
-        mapped = round_up(self._range_ends[page], page)
-        self._range_ends[page] += size
-        self._reserve(page, ceil_div(self._range_ends[page] - mapped, page))
+    def _extend_range(self, size: int, count: int) -> None:
+        page = self.rules.page_bytes if size <= self._shared_max else self.rules.large_page
+        mapped = ceil_div(self._range_ends[page], page)
+        self._range_ends[page] += size * count
+        self._reserve(page, ceil_div(self._range_ends[page], page) - mapped)
 
     def _reserve(self, size: int, count: int) -> None:
         self._source(size, count)
         self.reserved_bytes += size * count
 
-    def _gaps_for(self, size: int) -> _Gaps:
+    def _gaps_for(self, size: int) -> Gaps:
         return self._small if size <= self._shared_max else self._large

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, NoReturn, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -59,13 +59,7 @@ class Profile(Schema):
 
     @classmethod
     def load(cls, path: Path) -> Profile:
-        content = read_bytes(path, MiB)
-        try:
-            data = json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} is not a profile: {error}") from None
-        check_version(data, FORMAT_VERSION, path)
-        return cls.parse(data, str(path))
+        return cls.parse(read_versioned(path, "a profile", MiB, FORMAT_VERSION), str(path))
 
     @classmethod
     def merged(cls, parts: Iterable[Profile]) -> Profile:
@@ -88,19 +82,16 @@ class Profile(Schema):
         return json.dumps(data, indent=2) + "\n"
 
     def rules(self, allocator: str) -> Rules:
-        if allocator not in self.allocators:
-            raise Skipped(f"the profile of {self.name} has no figures for {allocator}")
-        return self.allocators[allocator]
+        return self.allocators.get(allocator) or self._lacks(allocator)
 
     def heap_rules(self) -> HeapRules:
-        if not self.heap:
-            raise Skipped(f"the profile of {self.name} has no figures for the device heap")
-        return self.heap
+        return self.heap or self._lacks("the device heap")
 
     def launch_rules(self) -> LaunchRules:
-        if not self.launch:
-            raise Skipped(f"the profile of {self.name} has no figures for the stack and launch costs")
-        return self.launch
+        return self.launch or self._lacks("the stack and launch costs")
+
+    def _lacks(self, what: str) -> NoReturn:
+        raise Skipped(f"the profile of {self.name} has no figures for {what}")
 
     def regions(self, free_bytes: int | None = None) -> list[int]:
         """Allocatable bytes per region. Memory in use comes off the first, as the worst case."""
@@ -143,6 +134,17 @@ class Profile(Schema):
 
 def fft_key(length: int, batch: int) -> str:
     return f"{length} x {batch}"
+
+
+def read_versioned(path: Path, what: str, limit: int, newest: int) -> dict[str, Any]:
+    """A JSON file that gpumemlab wrote, in a format up to `newest`."""
+    content = read_bytes(path, limit)
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not {what}, as it is not JSON: {error}") from None
+    check_version(data, newest, path)
+    return data
 
 
 def check_version(data: object, newest: int, path: Path) -> None:

@@ -174,13 +174,11 @@ def _power_of_two(word: str) -> int:
 
 def _divisions(word: str) -> list[int]:
     """Reads `4`, or `[256:1,512:2,>:4]`, whose first entry also covers the sizes below it."""
-    if not word.startswith("["):
-        return [_power_of_two(word)] * OCTAVES
     divisions = [0] * OCTAVES
     uncovered = 0  # the first octave above those that are named so far
     for entry in word.strip("[]").split(","):
-        size, _, count = entry.partition(":")
-        if size == ">":
+        size, _, count = entry.rpartition(":")
+        if size in (">", ""):
             octaves = range(uncovered, OCTAVES)
         else:
             octave = min(max(_power_of_two(size).bit_length(), 1), OCTAVES) - 1

@@ -1,4 +1,4 @@
-"""The one place where users' files are opened and decoded: as bytes, text, YAML or a table."""
+"""The one place where users' files are opened and decoded: as bytes, text, YAML or a table's header."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import yaml
 from yaml.composer import Composer
@@ -18,15 +18,10 @@ from yaml.composer import Composer
 from .errors import InputError
 from .sizes import MiB, format_size, split_list
 
-if TYPE_CHECKING:
-    from pandas import DataFrame
-
 CHUNK_BYTES = MiB
-HARMLESS_BYTES = 256 * MiB  # this much may be held in memory before a file turns out to be over its limit
 MAX_YAML_BYTES, MAX_YAML_ITEMS = 32 * MiB, 1_000_000
 HEADER_LINES, LONGEST_HEADER = 100, 10_000
 SEPARATORS = ",;\t| "
-_COMMENT = re.compile(r"\n#.*")
 
 
 @contextmanager
@@ -44,16 +39,16 @@ def open_bytes(path: Path, limit: int) -> Iterator[BinaryIO]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error!s}") from None
 
 
-def check_unpacked_size(path: Path, limit: int) -> None:
-    """Stop at a file that unpacks to more than `limit`, without holding any of it in memory."""
-    if path.is_file():  # a pipe can be read only once
-        for _ in _chunks(path, limit):
-            pass
+def unpacked_size(path: Path, limit: int) -> int:
+    """Stops at a file that unpacks to more than `limit`, without holding any of it in memory.
+
+    A pipe can be read only once, so it is taken to be as large as the limit.
+    """
+    return sum(map(len, _chunks(path, limit))) if path.is_file() else limit
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    if limit > HARMLESS_BYTES:
-        check_unpacked_size(path, limit)
+    unpacked_size(path, limit)  # before any of it is kept
     return b"".join(_chunks(path, limit))
 
 
@@ -111,36 +106,6 @@ def find_header(text: str, is_header: Callable[[list[str]], bool]) -> tuple[int,
     return None
 
 
-def read_table(text: str, source: str, line: int, separator: str, names: list[str]) -> DataFrame:
-    """The rows below the header that `find_header` found, as text, with their line numbers as the index.
-
-    Lines that start with # become empty rows.
-    """
-    import pandas
-
-    body = re.split("\r\n?|\n", text, maxsplit=line)[line:]
-    columns = [*names, ""]  # one more, for what a row holds beyond the header's columns
-    content = _COMMENT.sub("\n", "\n".join([separator.join("x" * len(columns)), *body]))
-    try:
-        table = pandas.read_csv(
-            io.BytesIO(content.encode(errors="replace")),
-            sep=separator,
-            usecols=range(len(columns)),
-            index_col=False,
-            dtype=object,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except pandas.errors.ParserError:
-        raise InputError(f"{source} has a quotation mark that is never closed (is the file cut off?)") from None
-    table.index += line + 1
-    too_long = table.index[table.iloc[:, -1].to_numpy() != ""]
-    if len(too_long):
-        raise InputError(f"{source}, line {too_long[0]}: more values than columns: is there a separator in a number?")
-    return table.iloc[:, :-1].set_axis(names, axis="columns")
-
-
 # YAML
 
 # Inside [] and {}, YAML would read 4,096 as two things. So it never sees a comma that stands between two digits.
@@ -156,8 +121,10 @@ class _Loader(Composer, yaml.CSafeLoader):
     """
 
     yaml_implicit_resolvers = {
-        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+        None: [  # whatever the first character
+            ("tag:yaml.org,2002:null", re.compile("(~|null|Null|NULL|)$")),
+            ("tag:yaml.org,2002:merge", re.compile("<<$")),
+        ]
     }
 
     def __init__(self, text: str) -> None:
@@ -168,10 +135,8 @@ class _Loader(Composer, yaml.CSafeLoader):
         return str(self.construct_scalar(node)).replace(_HIDDEN_COMMA, ",")
 
     def items(self, node: yaml.SequenceNode) -> list[Any]:
-        written = [item for item in node.value if item.value != "" or item.style]  # a bare dash is no item
-        items = list(map(self.construct_object, written))
-        unquoted = [item.value for item in node.value if isinstance(item, yaml.ScalarNode) and not item.style]
-        if not node.flow_style or _HIDDEN_COMMA not in "".join(unquoted):
+        items = [self.construct_object(item) for item in node.value if not _is_blank(item)]  # a bare dash is no item
+        if not node.flow_style or not any(_HIDDEN_COMMA in item.value and not item.style for item in node.value):
             return items
         try:
             return split_list(", ".join(map(str, items)))  # which decides whether 1,024 is one item or two
@@ -184,8 +149,7 @@ class _Loader(Composer, yaml.CSafeLoader):
         for key, value in pairs:
             if key.value in seen:
                 raise _error_at(key, f"{key.value!r} is given twice")
-            has_own_colon = value.start_mark.index > key.end_mark.index and ":" not in key.value
-            if value.value == "" and not has_own_colon:  # {count:3}, or the 1 MiB of {size: 1 KiB, 1 MiB}
+            if node.flow_style and _is_blank(value):  # {count:3}, or the 1 MiB of {size: 1 KiB, 1 MiB}
                 raise _error_at(key, f"{key.value!r} has no value: write key: value, with a space, and a list in [ ]")
             seen.add(key.value)
         return {str(key): value for key, value in mapping.items() if value is not None}
@@ -197,6 +161,10 @@ class _Loader(Composer, yaml.CSafeLoader):
         "tag:yaml.org,2002:map": keys_and_values,
         None: yaml.SafeLoader.construct_undefined,
     }
+
+
+def _is_blank(node: yaml.ScalarNode) -> bool:
+    return node.value == "" and not node.style
 
 
 def _error_at(node: yaml.Node, problem: object) -> InputError:

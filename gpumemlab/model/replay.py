@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import islice
 from operator import itemgetter
+from typing import Any
 
 from .errors import InputError, OutOfMemory
-from .memory import UNLIMITED, DeviceMemory, Span
-from .pool import FreeLists, Pool, build_pool
+from .memory import UNLIMITED, DeviceMemory, Segments, Span
+from .pool import FreeLists, Pool, SegmentPool, build_pool
 from .pytorch import Settings, with_pytorch
 from .reading import paused_collector
 from .rules import Rules
@@ -25,28 +26,19 @@ PRECISION = 0.002  # of the minimum memory
 class Replay:
     """What an allocator did with a trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, blocks: int = 0) -> None:
         self.used = integers()  # for each event: the drop in free memory
-        self.addresses = integers()  # for each block
-        self.block_bytes = integers()  # for each block: what no other block can have
-        self.segments = integers()  # four for each: its address and size, and the events at which it came and went
+        self.addresses = array("q", [0]) * blocks  # for each block
+        self.block_bytes = self.addresses[:]  # for each block: what no other block can have
+        self.segments = Segments(self.used)
         self.failure: FailedAllocation | None = None  # the first request that did not fit
         self.rules: dict[str, Rules] = {}  # of the GPU's allocators, by their names in the trace
         self.malloc: Rules | None = None  # where a pool draws on it
         self.peak_between_events = 0  # with a request that failed in the recording
-        self._last_fields: dict[int, int] = {}  # for each segment that is still there, by address
 
     @property
     def peak_bytes(self) -> int:
         return max(max(self.used, default=0), self.peak_between_events)
-
-    def log_segment(self, address: int, size: int) -> None:
-        """Note a new segment or, with a size of 0, one that goes."""
-        if size:
-            self.segments.extend((address, size, len(self.used), UNLIMITED))
-            self._last_fields[address] = len(self.segments) - 1
-        else:
-            self.segments[self._last_fields.pop(address)] = len(self.used)
 
 
 @dataclass
@@ -66,24 +58,20 @@ def replay(
     allocators: Mapping[str, Rules],
     name: str,
     regions: list[int] | None = None,
-    settings: Settings | None = None,
     first_segments: Sequence[FirstSegment] = (),
 ) -> Replay:
     """`name` is the allocator of the blocks that name none.
 
     After a failed allocation the GPU grows by what is missing, so the peak says about how much the trace needs.
     """
-    player = _Player(trace, allocators, name, settings, regions or [UNLIMITED], stretches=True)
-    if first_segments:
-        player.restore(first_segments)
+    player = _Player(trace, allocators, name, regions or [UNLIMITED], stretches=True)
+    player.restore(first_segments)
     player.play()
     return player.played
 
 
-def runs_in(
-    capacity: int, trace: Trace, allocators: Mapping[str, Rules], name: str, settings: Settings | None = None
-) -> bool:
-    return _Player(trace, allocators, name, settings, [capacity]).play()
+def runs_in(capacity: int, trace: Trace, allocators: Mapping[str, Rules], name: str) -> bool:
+    return _Player(trace, allocators, name, [capacity]).play()
 
 
 def minimum_memory(trace: Trace, allocators: Mapping[str, Rules], name: str, settings: Settings | None = None) -> int:
@@ -92,7 +80,8 @@ def minimum_memory(trace: Trace, allocators: Mapping[str, Rules], name: str, set
     A cache takes what it can get, and gives it back when the GPU is full. So its peak on an empty GPU can be
     many times this, and only replays on smaller GPUs tell.
     """
-    unlimited = replay(trace, allocators, name, settings=settings)
+    allocators = with_pytorch(allocators, settings) if settings else allocators
+    unlimited = replay(trace, allocators, name)
     runs = unlimited.peak_bytes
     if not any(rules.caches for rules in unlimited.rules.values()):
         return runs
@@ -105,7 +94,7 @@ def minimum_memory(trace: Trace, allocators: Mapping[str, Rules], name: str, set
     stride = max(1, int(fails * FIRST_STRIDE))  # the answer is usually far nearer to `fails` than to `runs`
     # This is not `search.largest`, as each replay also settles every capacity that would have treated it alike.
     while runs - fails > max(1, runs * PRECISION):
-        player = _Player(trace, allocators, name, settings, [min(fails + stride, (runs + fails) // 2)])
+        player = _Player(trace, allocators, name, [min(fails + stride, (runs + fails) // 2)])
         if player.play():
             runs = player.played.peak_bytes
         else:
@@ -122,42 +111,35 @@ class _Player:
         trace: Trace,
         allocators: Mapping[str, Rules],
         name: str,
-        settings: Settings | None,
         regions: list[int],
         stretches: bool = False,
     ) -> None:
         if sum(trace.sizes) >= UNLIMITED // 4:
             raise InputError("the sizes in the trace add up to over the limit of 512 PiB")
         self.trace, self.name, self.stretches = trace, name, stretches
-        self.allocators = with_pytorch(allocators, settings) if settings else allocators
+        self.allocators = allocators
         self.memory = DeviceMemory(regions, trace.placed)
-        self.played = Replay()
+        self.played = Replay(len(trace.sizes))
         self._pools: dict[str, Pool] = {}
-        # The pool and the free lists of each block in turn.
-        self._sources: Iterator[tuple[Pool, FreeLists]]
-        self._sources = map(cache(self._source), trace.allocators, trace.streams, trace.pools)
-        self._blocks: list[Span | None] = []  # by number; None once freed, and for a request of no bytes
-        self._owners: list[Pool] = []
+        # For each block, its pool and the free lists that it may take from.
+        self._sources = list(map(cache(self._source), trace.allocators, trace.streams, trace.pools))
+        self._allocated: dict[int, Span] = {}  # by the block's number
         self._waiting = deque(sorted((event, block) for block, event in trace.free_requested.items()))
 
     def restore(self, segments: Sequence[FirstSegment]) -> None:
-        pool = self._pool("")
+        """Stands in for the trace's first events. Their blocks get no entry in `addresses` or `block_bytes`."""
+        allocated = self._allocated
         self.memory.stretch(sum(segment.size for segment in segments))
         for segment in segments:
-            lists = pool.free_lists(segment.stream, segment.pool)
+            pool, lists = self._source("", segment.stream, segment.pool)
+            assert isinstance(pool, SegmentPool)
             free_list = lists.small if segment.small else lists.large
-            gap: Span | None = pool.restore(segment.address, segment.size, free_list)
+            gap: Any = pool.restore(segment.address, segment.size, free_list)
             for address, size in segment.blocks:
-                assert gap, "the blocks lie inside their segment"
                 free_list.remove(gap)
-                block = gap.cut_out(address, size, leftover=free_list.add)
+                block = allocated[len(allocated)] = gap.cut_out(address, size, leftover=free_list.add)
                 gap = block.after
-                self._blocks.append(block)
-                self._owners.append(pool)
-                self.played.addresses.append(address)
-                self.played.block_bytes.append(size)
-        self.played.used.extend([self.memory.used] * len(self._blocks))
-        self._sources = islice(self._sources, len(self._blocks), None)
+        self.played.used.extend([self.memory.used] * len(allocated))
 
     @paused_collector()
     def play(self) -> bool:
@@ -165,7 +147,7 @@ class _Player:
         trace = self.trace
         between_events: list[tuple[int, Callable[[], None]]] = [
             *((event, partial(self._delete, private_pool)) for private_pool, event in trace.deleted_pools.items()),
-            *((event, self._trim) for event in trace.trims),
+            *((event, pool.trim) for event in trace.trims for pool in self._pools.values()),
             *((failure.event, partial(self._try_again, failure)) for failure in trace.failures),
         ]
         try:
@@ -178,30 +160,21 @@ class _Player:
         return True
 
     def _play_until(self, end: int) -> None:
-        trace, memory, sources, blocks, owners = self.trace, self.memory, self._sources, self._blocks, self._owners
-        sizes, used = trace.sizes, self.played.used
-        addresses, block_bytes = self.played.addresses, self.played.block_bytes
-        for number in trace.blocks[len(used) : end]:
-            if number < len(blocks):  # its second mention, so a free
-                if block := blocks[number]:
-                    blocks[number] = None
-                    owners[number].give(block)
-            else:
-                pool, lists = next(sources)
-                size = sizes[number]
+        trace, played, allocated = self.trace, self.played, self._allocated
+        start = len(played.used)
+        for allocates, number in zip(trace.allocates[start:end], trace.blocks[start:end], strict=True):
+            pool, lists = self._sources[number]
+            if allocates and (size := trace.sizes[number]):
                 try:
-                    block = pool.take(size, lists) if size else None
+                    block = pool.take(size, lists)
                 except OutOfMemory:
-                    block = self._take_under_pressure(trace.request(number, len(used)), pool, lists)
-                blocks.append(block)
-                owners.append(pool)
-                addresses.append(block.start if block else 0)
-                block_bytes.append(block.size if block else 0)
-            used.append(memory.used)
-
-    def _trim(self) -> None:
-        for pool in self._pools.values():
-            pool.trim()
+                    block = self._take_under_pressure(trace.request(number, len(played.used)), pool, lists)
+                allocated[number] = block
+                played.addresses[number] = block.start
+                played.block_bytes[number] = block.size
+            elif number in allocated:  # unless it has no bytes, or a full GPU has already waited for it
+                pool.give(allocated.pop(number))
+            played.used.append(self.memory.used)
 
     def _delete(self, private_pool: int) -> None:
         """From here on, its segments can go back like any others."""
@@ -236,18 +209,14 @@ class _Player:
         freed = False
         while self._waiting and self._waiting[0][0] <= len(self.played.used):
             _, number = self._waiting.popleft()
-            if block := self._blocks[number]:
-                self._blocks[number] = None
-                self._owners[number].give(block)
+            if number in self._allocated:
+                pool, _ = self._sources[number]
+                pool.give(self._allocated.pop(number))
                 freed = True
         return freed
 
     def _source(self, allocator: str, stream: int, private_pool: int) -> tuple[Pool, FreeLists]:
-        pool = self._pool(allocator)
-        return pool, pool.free_lists(stream, private_pool)
-
-    def _pool(self, name_in_trace: str) -> Pool:
-        name = name_in_trace or self.name
+        name = allocator or self.name
         if name not in self.allocators:
             raise InputError(f"the trace has blocks from {name!r:.60}, for which the profile has no figures")
         # Pinned blocks take nothing from the GPU, unless they are all that is asked about.
@@ -256,8 +225,8 @@ class _Player:
             self._pools[name] = build_pool(self.allocators, name, DeviceMemory([UNLIMITED]) if on_host else self.memory)
         pool = self._pools[name]
         if not on_host:
-            pool.segments.watcher = self.played.log_segment
-            self.played.rules[name_in_trace] = pool.rules
+            pool.segments = self.played.segments
+            self.played.rules[allocator] = pool.rules
         if pool.rules.draws_on_malloc:
             self.played.malloc = self.allocators["malloc"]
-        return pool
+        return pool, pool.free_lists(stream, private_pool)

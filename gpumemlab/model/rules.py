@@ -95,18 +95,14 @@ class Rules(Schema):
             return self.medium_page_bytes
         return round_up(block, self.large_granularity)
 
-    def page_for(self, block: int) -> int:
-        """The page of the address range that a rounded block goes into."""
-        return self.page_bytes if block <= self.shared_max else self.large_page
-
     def split_limits(self, block: int) -> tuple[int, int]:
         """The largest remainder that stays with a rounded block, and the smallest gap that is too large for it."""
         max_split = self.max_split_bytes or UNLIMITED
-        if block <= self.shared_max:
-            return 0, max_split
-        if block >= max_split:
-            return UNLIMITED, block + self.oversize_slack_bytes
-        return self.shared_max if self.caches else UNLIMITED, max_split
+        too_large = max_split if block < max_split else block + self.oversize_slack_bytes
+        if self.straddles or block <= self.shared_max:
+            return 0, too_large
+        splits = self.caches and block < max_split
+        return self.shared_max if splits else UNLIMITED, too_large
 
 
 def malloc_rules(allocators: Mapping[str, Rules], user: str) -> Rules:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 
 from .errors import InputError, unknown
@@ -40,6 +41,15 @@ def kind_of(field: FieldInfo) -> Kind | None:
     return None
 
 
+def holds_sizes(field: FieldInfo) -> bool:
+    """Whether a field's value or its items are sizes, which a form shows as people type them."""
+    return _mentions_size(field.rebuild_annotation())
+
+
+def _mentions_size(annotation: object) -> bool:
+    return annotation is _AS_SIZE or any(map(_mentions_size, get_args(annotation)))
+
+
 def plain_name(name: object) -> str:
     """A key in any letter case, with hyphens or spaces, as its field's name."""
     return str(name).strip().lower().replace("-", "_").replace(" ", "_")
@@ -57,15 +67,10 @@ def known_name(kind: str, name: object, known: Collection[str]) -> str:
     return clean
 
 
-def _positive(size: int) -> int:
-    if not size:
-        raise InputError("the size must be at least 1 byte")
-    return size
-
-
-Size = Annotated[int, BeforeValidator(parse_size), Kind.SIZE]
+_AS_SIZE = BeforeValidator(parse_size)
+Size = Annotated[int, _AS_SIZE, Kind.SIZE]
 Count = Annotated[int, BeforeValidator(parse_count)]
-PositiveSize = Annotated[Size, AfterValidator(_positive)]
+PositiveSize = Annotated[Size, Field(ge=1)]
 Listed = BeforeValidator(as_list)
 
 
@@ -98,36 +103,32 @@ class Schema(BaseModel):
             raise InputError(": ".join(filter(None, parts))) from None
 
 
-# Our words for each of pydantic's types of error, found by how the type's name starts.
-_EXPECTED = {
-    ("model", "dict", "mapping"): "keys and values",
-    ("list", "tuple", "set", "frozen_set"): "a list",
-    ("string",): "text",
-    ("int",): "a whole number",
-    ("float", "finite"): "a number",
-    ("bool",): "true or false",
-    ("literal", "enum"): "{expected}",
-    ("greater_than_equal",): "at least {ge}",
-    ("greater_than",): "more than {gt}",
-    ("less_than_equal",): "at most {le}",
-    ("less_than",): "less than {lt}",
-}
+# Our words for pydantic's types of error, by a pattern for the start of the type's name. The first that matches counts.
 _PROBLEMS = {
     "value_error": "{error}",
     "missing": "this is needed, and was not given",
     "too_short": "give at least {min_length}",
     "too_long": "give at most {max_length}, not {actual_length}",
     "string_too_short": "this cannot be empty",
+    "model|dict|mapping": "expected keys and values, not {given}",
+    "list|tuple|set|frozen_set": "expected a list, not {given}",
+    "string": "expected text, not {given}",
+    "int": "expected a whole number, not {given}",
+    "float|finite": "expected a number, not {given}",
+    "bool": "expected true or false, not {given}",
+    "literal|enum": "expected {expected}, not {given}",
+    "greater_than_equal": "expected at least {ge}, not {given}",
+    "greater_than": "expected more than {gt}, not {given}",
+    "less_than_equal": "expected at most {le}, not {given}",
+    "less_than": "expected less than {lt}, not {given}",
+    "": "expected another value, not {given}",
 }
 
 
 def _problem(error: Mapping[str, Any]) -> str:
-    kind, given = error["type"], reprlib.repr(error["input"])
+    words = next(words for kind, words in _PROBLEMS.items() if re.match(kind, error["type"]))
     details = {name: f"{value:,}" if type(value) is int else value for name, value in error.get("ctx", {}).items()}
-    if kind in _PROBLEMS:
-        return _PROBLEMS[kind].format_map(details)
-    expected = next((words for starts, words in _EXPECTED.items() if kind.startswith(starts)), "another value")
-    return f"expected {expected.format_map(details)}, not {given}"
+    return words.format(given=reprlib.repr(error["input"]), **details)
 
 
 def _place(data: Any, location: tuple[int | str, ...]) -> Iterator[str]:

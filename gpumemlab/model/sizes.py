@@ -11,6 +11,7 @@ from .errors import InputError
 
 KiB, MiB, GiB, TiB, PiB = 1 << 10, 1 << 20, 1 << 30, 1 << 40, 1 << 50
 MAX_BYTES = PiB
+_BINARY_UNITS = {"PiB": PiB, "TiB": TiB, "GiB": GiB, "MiB": MiB, "KiB": KiB}
 
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _letter in enumerate("kmgtp", 1):
@@ -123,7 +124,7 @@ def _split_between_digits(piece: str, text: str) -> list[str]:
 
 def format_size(size: float) -> str:
     """A size as people read it: at most two decimals, and a binary unit."""
-    for unit, scale in ("PiB", PiB), ("TiB", TiB), ("GiB", GiB), ("MiB", MiB), ("KiB", KiB):
+    for unit, scale in _BINARY_UNITS.items():
         if abs(size) >= scale:
             return f"{size / scale:.2f}".rstrip("0").rstrip(".") + f" {unit}"
     return f"{size:.0f} B"
@@ -131,7 +132,7 @@ def format_size(size: float) -> str:
 
 def exact_size(size: int) -> str:
     """The shortest form that loses no byte."""
-    for unit, scale in ("GiB", GiB), ("MiB", MiB), ("KiB", KiB):
+    for unit, scale in _BINARY_UNITS.items():
         count, rest = divmod(size, scale)
         if 0 < abs(count) < 1024 and rest == 0:
             return f"{count} {unit}"

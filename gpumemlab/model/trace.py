@@ -6,6 +6,7 @@ import math
 import random
 from array import array
 from collections.abc import Hashable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -121,6 +122,10 @@ class Trace:
         return FailedAllocation(
             event, self.sizes[block], self.where[block], self.allocators[block], self.streams[block]
         )
+
+    def copy(self) -> Trace:
+        """A trace that stays as it is while this one grows."""
+        return Trace(**{name: copy(column) for name, column in vars(self).items()})
 
     def first(self, events: int) -> Trace:
         """The start of the trace, to replay. Its `unfreed` is empty."""

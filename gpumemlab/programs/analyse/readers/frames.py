@@ -29,27 +29,23 @@ _FRAMEWORK = re.compile(
     re.VERBOSE,
 )
 _BACKWARD_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backward\d*|AccumulateGrad)::apply")
-_NATIVE_FRAMEWORK = re.compile(r"\b(c10|at|torch|std)::|^_")
+_NATIVE_FRAMEWORK = re.compile(r"_|[^(]*\b(c10|at|torch|std)::")  # in a function's name, not its arguments
 
 
 def user_line(frames: Sequence[Frame]) -> str:
     """`file:line` for a stack that is listed innermost first, or what can be said of one with no such line."""
     frame = blamed_frame(frames)
-    if frame is not None:
-        return place(frame["filename"], frame["line"])
-    return _without_a_line(frames) if frames else NO_FRAME
+    if not frame:
+        for each in frames:
+            if step := _backward_step(each["name"]):
+                return step
+        frame = _innermost(frames, FRAMEWORK) or next(filter(_is_users_cpp, frames), None)
+    return place(frame["filename"], frame["line"]) if frame else NO_FRAME
 
 
 def blamed_frame(frames: Sequence[Frame]) -> Frame | None:
     """The innermost frame of the user's code; failing that, of an installed library other than the framework."""
-    in_library = None
-    for frame in frames:
-        whose = owner(frame["filename"])
-        if whose == USER:
-            return frame
-        if whose == LIBRARY and in_library is None:
-            in_library = frame
-    return in_library
+    return _innermost(frames, USER) or _innermost(frames, LIBRARY)
 
 
 def is_backward(where: str) -> bool:
@@ -78,17 +74,12 @@ def owner(filename: str) -> int:
     return LIBRARY if _INSTALLED.search(path) else USER
 
 
-def _without_a_line(frames: Sequence[Frame]) -> str:
-    for frame in frames:
-        if step := _backward_step(frame["name"]):
-            return step
-    for frame in frames:
-        if owner(frame["filename"]) == FRAMEWORK:
-            return place(frame["filename"], frame["line"])
-    for frame in frames:  # a C++ program
-        if frame["line"] and not _NATIVE_FRAMEWORK.search(frame["name"].partition("(")[0]):
-            return place(frame["filename"], frame["line"])
-    return NO_FRAME
+def _innermost(frames: Sequence[Frame], whose: int) -> Frame | None:
+    return next((frame for frame in frames if owner(frame["filename"]) == whose), None)
+
+
+def _is_users_cpp(frame: Frame) -> bool:
+    return frame["line"] and not _NATIVE_FRAMEWORK.match(frame["name"])
 
 
 @cache

@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from operator import itemgetter
 from typing import Any
 
 from ....model.errors import InputError
@@ -26,6 +27,9 @@ GROWS = {"segment_alloc", "segment_map"}
 SHRINKS = {"segment_free", "segment_unmap"}
 DEFAULT_POOL = (0, 0)
 
+by_address = itemgetter("address")
+_frame_content = itemgetter("filename", "line", "name")
+
 
 class History:
     """What PyTorch was asked for, as `trace`, and what it did, as `recorded`."""
@@ -33,18 +37,16 @@ class History:
     def __init__(self, segments: list[Entry], entries: list[Entry], rules: Rules, step_ends: list[int]) -> None:
         """`segments` are in address order, and `step_ends` are times."""
         self.trace, self.recorded = Trace(), Replay()
-        self.recorded.rules[""] = rules
+        self._rules = self.recorded.rules[""] = rules
         self.stacks: list[Sequence[Frame]] = []  # the distinct ones, each with its innermost frame first
         self.stack_of: list[int] = []  # for each block, its place in `stacks`
         self.forced_trims: list[int] = []  # the events at which a full GPU made PyTorch release its cache
         self.room_bytes: int | None = None  # the pool and the free memory together, at the last failed allocation
         self.retried = 0  # how many failed allocations were followed at once by a smaller one
 
-        self._rules = rules
-        self._reserved = Segments(self.recorded.log_segment)
+        self._reserved = self.recorded.segments
         self._pool_numbers: dict[tuple[int, ...], int] = {DEFAULT_POOL: 0}
-        self._stack_numbers: dict[tuple[Any, ...], int] = {}
-        self._lines: list[str] = []  # for each stack
+        self._known_stacks: dict[tuple[Any, ...], tuple[int, str]] = {}  # the place in `stacks` and the line
 
         # A block that another stream still uses is free only later, but a history may leave that entry out.
         actions = {entry["action"] for entry in entries}
@@ -54,7 +56,7 @@ class History:
 
         self.first_segments = self._start(self._undo(segments, changes), self._earlier_blocks(segments, events))
         self.earlier = len(self.trace)  # how many of the trace's first blocks were allocated before the history
-        self._read(entries, [segment for segment in segments if self._pool_number(segment)])
+        self._read(entries, events, [segment for segment in segments if self._pool_number(segment)])
         if not rules.straddles:
             self._note_addresses(changes)
         for end in sorted(step_ends):
@@ -62,17 +64,15 @@ class History:
             if before:
                 self.trace.steps.append(self.earlier + before)
 
-    def _read(self, entries: list[Entry], private_segments: list[Entry]) -> None:
+    def _read(self, entries: list[Entry], events: list[Entry], private_segments: list[Entry]) -> None:
         trace, reserved = self.trace, self._reserved
-        private_starts = [segment["address"] for segment in private_segments]
         made = {entry["addr"]: index for index, entry in enumerate(entries) if entry["action"] == "segment_alloc"}
         for index, (entry, following) in enumerate(pairwise([*entries, {"action": "end"}])):
             action = entry["action"]
             if action == "alloc":
-                # Up to PyTorch 2.11, only the final segments name their pools.
                 home = entry
-                if private_starts and "pool_id" not in entry:
-                    segment = private_segments[bisect_right(private_starts, entry["addr"]) - 1]
+                if private_segments:  # up to PyTorch 2.11, only the final segments name their pools
+                    segment = private_segments[bisect_right(private_segments, entry["addr"], key=by_address) - 1]
                     lies_in_it = 0 <= entry["addr"] - segment["address"] < segment["total_size"]
                     if lies_in_it and index > made.get(segment["address"], -1):
                         home = segment
@@ -81,35 +81,38 @@ class History:
                 trace.free(hex(entry["addr"]))
                 self.recorded.used.append(reserved.total_bytes)
             elif action == "free_requested":
-                if following["action"] != self._frees and hex(entry["addr"]) in trace.unfreed:
-                    trace.free_requested[trace.unfreed[hex(entry["addr"])]] = len(trace)
+                if following["action"] != self._frees and (name := hex(entry["addr"])) in trace.unfreed:
+                    trace.free_requested[trace.unfreed[name]] = len(trace)
             elif action in GROWS:
                 _grow(reserved, entry)
             elif action in SHRINKS:
                 self._release(entry, following)
             elif action == "oom":
-                later = (entries[number] for number in range(index, len(entries)))
-                self._fail(entry, next((each for each in later if each["action"] in ("alloc", self._frees)), {}))
+                next_event = len(trace) - self.earlier
+                if next_event < len(events) and _is_smaller_retry(entry, events[next_event]):
+                    self.retried += 1
+                else:
+                    self._fail(entry)
 
     def _allocate(self, entry: Entry, pool: int) -> None:
-        size, stack = _size(entry), self._stack_number(entry.get("frames", ()))
-        where = self._lines[stack] if "frames" in entry else ""
-        self.trace.allocate(hex(entry["addr"]), size, where, "", entry.get("stream", 0), pool)
+        size = _size(entry)
+        stack, line = self._stack(entry.get("frames", ()))
+        self.trace.allocate(hex(entry["addr"]), size, line if "frames" in entry else "", "", _stream(entry), pool)
         self.stack_of.append(stack)
         self.recorded.addresses.append(entry["addr"])
         self.recorded.block_bytes.append(self._rules.rounded(size))
         self.recorded.used.append(self._reserved.total_bytes)
 
-    def _stack_number(self, frames: Sequence[Frame]) -> int:
+    def _stack(self, frames: Sequence[Frame]) -> tuple[int, str]:
         """PyTorch makes one object of each frame, so a stack that was seen before is known by its frames' ids."""
-        ids = tuple(map(id, frames))
-        if ids not in self._stack_numbers:
-            content = tuple((frame["filename"], frame["line"], frame["name"]) for frame in frames)
-            self._stack_numbers[ids] = self._stack_numbers.setdefault(content, len(self.stacks))
-            if self._stack_numbers[ids] == len(self.stacks):
+        known, ids = self._known_stacks, tuple(map(id, frames))
+        if ids not in known:
+            content = tuple(map(_frame_content, frames))
+            if content not in known:
+                known[content] = len(self.stacks), user_line(frames)
                 self.stacks.append(frames)
-                self._lines.append(user_line(frames))
-        return self._stack_numbers[ids]
+            known[ids] = known[content]
+        return known[ids]
 
     def _release(self, entry: Entry, following: Entry) -> None:
         """A release for lack of memory carries the stack of the request; one by `empty_cache` has another."""
@@ -122,14 +125,10 @@ class History:
         forced = same_call or following["action"] == "oom"
         (self.forced_trims if forced else self.trace.trims).append(len(self.trace))
 
-    def _fail(self, entry: Entry, next_event: Entry) -> None:
-        same_call = entry.get("frames") and next_event.get("frames") == entry["frames"]
-        if same_call and next_event["action"] == "alloc" and next_event["size"] < entry["size"]:
-            self.retried += 1
-            return
+    def _fail(self, entry: Entry) -> None:
         where = user_line(entry["frames"]) if "frames" in entry else ""
         free = _size(entry, "device_free") if "device_free" in entry else None
-        self.trace.fail(_size(entry), where, stream=entry.get("stream", 0), free_bytes=free)
+        self.trace.fail(_size(entry), where, stream=_stream(entry), free_bytes=free)
         self.room_bytes = None if free is None else self._reserved.total_bytes + free
 
     def _start(self, segments: list[FirstSegment], blocks: list[Entry]) -> list[FirstSegment]:
@@ -164,20 +163,20 @@ class History:
                 _grow(segments, entry)
                 described[entry["addr"]] = entry
         first = []
-        for address, size in sorted(segments.sizes.items()):
+        for address, size, _, _ in sorted(segments.reserved.values()):
             # A run of mapped pages that nothing describes is like its nearest neighbour.
             about = described.get(address) or described[min(described, key=lambda start: abs(start - address))]
             small = (
                 about["segment_type"] == "small" if "segment_type" in about else size <= self._rules.medium_max_bytes
             )
-            first.append(FirstSegment(address, size, small, about.get("stream", 0), self._pool_number(about)))
+            first.append(FirstSegment(address, size, small, _stream(about), self._pool_number(about)))
         return first
 
     def _earlier_blocks(self, final: list[Entry], events: list[Entry]) -> list[Entry]:
         """The blocks that the history frees before it allocates them, or never mentions, as entries."""
         first_events = {entry["addr"]: entry for entry in reversed(events)}
         blocks = [
-            {"addr": address, "size": entry["size"], "stream": entry.get("stream", 0)}
+            {"addr": address, "size": entry["size"], "stream": _stream(entry)}
             for address, entry in first_events.items()
             if entry["action"] != "alloc"
         ]
@@ -188,16 +187,14 @@ class History:
             address = segment["address"]
             for block in segment["blocks"]:
                 if block["state"] in allocated and address not in first_events:
-                    blocks.append(_request_of(block) | {"addr": address, "stream": segment.get("stream", 0)})
+                    blocks.append(_request_of(block) | {"addr": address, "stream": _stream(segment)})
                 address += _size(block)
         return sorted(blocks, key=lambda block: block["addr"])
 
     def _note_addresses(self, changes: list[Entry]) -> None:
         """Keep the segments' addresses up to the first release, after which the driver may give one again."""
         placed = [(segment.address, segment.size) for segment in reversed(self.first_segments)]
-        for entry in changes:
-            if entry["action"] in SHRINKS:
-                break
+        for entry in takewhile(lambda entry: entry["action"] in GROWS, changes):
             placed.append((entry["addr"], entry["size"]))
         if any(address + size > following for (address, size), (following, _) in pairwise(sorted(placed))):
             return  # the history leaves releases out
@@ -216,6 +213,15 @@ def _request_of(block: Entry) -> Entry:
     size = about.get("real_size", block.get("requested_size", block["size"]))
     request = {"size": size, "block_size": _size(block)}
     return request | {"frames": about["frames"]} if about.get("frames") else request
+
+
+def _is_smaller_retry(failure: Entry, event: Entry) -> bool:
+    same_call = bool(failure.get("frames")) and event.get("frames") == failure["frames"]
+    return same_call and event["action"] == "alloc" and event["size"] < failure["size"]
+
+
+def _stream(entry: Entry) -> int:
+    return entry.get("stream", 0)
 
 
 def _grow(segments: Segments, entry: Entry) -> None:

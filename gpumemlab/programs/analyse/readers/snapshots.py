@@ -15,7 +15,7 @@ from ....model.replay import Replay, replay
 from ....model.rules import Rules
 from ....model.sizes import MAX_BYTES, MiB
 from ....model.trace import AccountRow
-from .histories import Entry, History
+from .histories import Entry, History, by_address
 from .pickles import load_pickle
 
 ACCOUNT_KEY = "gpumemlab_account"  # what `trace` adds to a snapshot: the measured account of each GPU
@@ -27,7 +27,7 @@ class Snapshot(History):
 
     def __init__(self, data: Mapping[str, Any], gpu: int, entries: list[Entry]) -> None:
         segments = [segment for segment in data["segments"] if segment.get("device", 0) == gpu]
-        segments.sort(key=lambda segment: segment["address"])
+        segments.sort(key=by_address)
         expandable = any(segment.get("is_expandable") for segment in segments) or any(
             entry["action"] == "segment_map" for entry in entries
         )
@@ -70,12 +70,14 @@ class Snapshot(History):
         stated = self._stated_settings
         if self.first_segments or stated.expandable_segments:
             return stated
-        events = min([TIE_EVENTS, *self.trace.trims, *self.forced_trims])
-        start = replace(self.trace, blocks=self.trace.blocks[:events], failures=[], trims=[], deleted_pools={})
+        trace = self.trace
+        events = min([TIE_EVENTS, *trace.trims, *self.forced_trims])
+        start = replace(trace, blocks=trace.blocks[:events], allocates=trace.allocates[:events], failures=[])
+        blocks = sum(start.allocates)
 
         def explains(settings: Settings) -> bool:
-            addresses = replay(start, {}, "torch", settings=settings).addresses
-            return _reuse(addresses) == _reuse(self.recorded.addresses[: len(addresses)])
+            played = replay(start, with_pytorch({}, settings), "torch")
+            return _reuse(played.addresses[:blocks]) == _reuse(self.recorded.addresses[:blocks])
 
         newer = replace(stated, ties_by_age=True)
         return newer if explains(newer) and not explains(stated) else stated
@@ -83,7 +85,9 @@ class Snapshot(History):
     def replayed(self, allocators: Mapping[str, Rules] | None = None) -> Replay:
         """The replay under the conditions of the recording, to hold against `recorded`."""
         as_run = replace(self.trace, failures=[], trims=self.trace.trims + self.forced_trims)
-        return replay(as_run, allocators or {}, "torch", settings=self.settings, first_segments=self.first_segments)
+        return replay(
+            as_run, with_pytorch(allocators or {}, self.settings), "torch", first_segments=self.first_segments
+        )
 
 
 def read_snapshots(path: Path) -> list[Snapshot]:
