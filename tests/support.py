@@ -106,6 +106,9 @@ class InProcess:
         self.calls, self.busy, self.startup = self.calls + 1, backend.busy, self.startup or backend.startup
         return function(GPU(backend), *arguments)
 
+    def prepare(self, processes):
+        pass
+
     def alone(self):
         return not self.busy
 

@@ -93,7 +93,7 @@ from gpumemlab.device.backends.cuda import Cuda
 from gpumemlab.device.devices import resolve
 from gpumemlab.device.sharing import OwnProcesses
 def open_gpu():
-    return GPU(Cuda(resolve(), False, {resolve().spec: OwnProcesses.this_process(resolve())}))
+    return GPU(Cuda(resolve(), False, OwnProcesses()))
 """
 
 
@@ -171,9 +171,10 @@ print(gpumemlab.decreasing_block(allow_fill=True, starts="1 GiB").findings["larg
 )
 def test_our_process_is_known_by_its_id_or_by_count(listed, contexts, strangers):
     usage = Usage(used_bytes=len(listed) * GiB, processes=dict.fromkeys(listed, GiB))
-    ours = OwnProcesses(frozenset([7]), contexts)
-    assert ours.strangers(usage) == strangers
-    assert bool(ours.why_shared(usage)) == bool(strangers)
+    ours, gpu = OwnProcesses(), devices.DeviceInfo("GPU-1", "GPU", ordinal=1)
+    ours.add(7, gpu if contexts else resolve("sim:h100"))
+    assert ours.strangers(gpu, usage) == strangers
+    assert bool(ours.why_shared(gpu, usage)) == bool(strangers)
 
 
 def test_under_host_ids_neither_the_notebook_nor_the_handle_is_a_stranger(tmp_path):
@@ -236,7 +237,7 @@ def test_allocators_whose_environments_differ_get_processes_of_their_own():
 def test_a_mig_slice_has_its_own_prefix(monkeypatch):
     cards = [Identity("GPU-aa", "A100", split=True), Identity("GPU-bb", "A100", split=False)]
     monkeypatch.setattr(devices.nvml, "identities", lambda: cards)
-    monkeypatch.setattr(devices, "_cuda_listing", lambda has_gpus: {"gpus": [["cc", "A100"], ["bb", "A100"]]})
+    monkeypatch.setattr(devices, "_ask_cuda", lambda has_gpus: (13000, [("GPU-cc", "A100"), ("GPU-bb", "A100")]))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-cc,GPU-bb")
     assert [(gpu.uuid, gpu.nvml_index) for gpu in devices.visible_gpus()] == [("MIG-cc", None), ("GPU-bb", 1)]
     assert resolve("mig-c").ordinal == 0
@@ -246,10 +247,10 @@ def test_a_mig_slice_has_its_own_prefix(monkeypatch):
 def test_a_second_user_can_take_the_lock():
     code = """
 import fcntl, os, sys
+fcntl.flock = fcntl.lockf  # as on NFS, where it needs a writable descriptor
 from gpumemlab.device.devices import DeviceInfo
 from gpumemlab.device.lock import lock_path, locked
 gpu = DeviceInfo("GPU-users", "GPU", uuid=f"GPU-users-{os.getpid()}")
-fcntl.flock = fcntl.lockf  # as on NFS, where it needs a writable descriptor
 os.umask(0o077)
 for user in 60001, 60002:
     os.seteuid(user)

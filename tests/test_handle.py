@@ -208,7 +208,7 @@ def test_save_keeps_an_integer_index_that_holds_data(closed, tmp_path):
     [
         ({"findings": {"x": object()}}, "findings: x"),
         ({"tables": pandas.DataFrame({"a": [1]})}, "go by name"),
-        ({"tables": {"t": 3}}, "not a table"),
+        ({"tables": {"t": 3}}, "tables: t cannot be stored"),
         ({"tables": {"a b": [], "A-B": []}}, "name of its own"),
         ({"figures": {"f": "f.png"}}, "not a matplotlib"),
     ],

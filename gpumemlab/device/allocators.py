@@ -1,6 +1,6 @@
 """The allocators, one class each. A new class in this file is offered everywhere under its name.
 
-Each imports its library when it is made, which happens only in a process that uses the GPU.
+Each imports its library when it is first needed, which happens only in a process that uses the GPU.
 """
 
 from __future__ import annotations
@@ -8,7 +8,8 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 import psutil
@@ -62,10 +63,15 @@ class Allocator(ABC):
 class _CudaAllocator(Allocator):
     frees_at_sync = False
 
-    def __init__(self) -> None:
-        import cupy
+    @cached_property
+    def cuda(self) -> Any:
+        from cupy import cuda
 
-        self.cuda, self.runtime = cupy.cuda, cupy.cuda.runtime
+        return cuda
+
+    @cached_property
+    def runtime(self) -> Any:
+        return self.cuda.runtime
 
 
 class Malloc(_CudaAllocator, has_model=True):
@@ -86,15 +92,13 @@ class Managed(Malloc, has_model=True):
     only_when_named = True
 
     def __init__(self) -> None:
-        super().__init__()
         self._half = self.runtime.memGetInfo()[0] // 2
         self._budget = _Budget(self._half)
 
     def allocate(self, size: int) -> int:
-        self._budget.require(size)
         if self.runtime.memGetInfo()[0] - size < self._half:  # rounding costs more than the budget sees
             raise OutOfMemory(size)
-        address = self._budget.charge(self.runtime.mallocManaged(size), size)
+        address = self._budget.spend(self.runtime.mallocManaged, size)
         self.runtime.memset(address, 0, size)  # untouched managed memory may have no pages behind it
         self.runtime.deviceSynchronize()
         return address
@@ -111,7 +115,6 @@ class Async(_CudaAllocator, has_model=True):
     frees_at_sync = True
 
     def __init__(self) -> None:
-        super().__init__()
         self.memory_pool = self.runtime.deviceGetDefaultMemPool(self.runtime.getDevice())
         self._streams: dict[int, Any] = {}
 
@@ -157,12 +160,10 @@ class Pinned(_CudaAllocator, has_model=True):
     may_fill = False
 
     def __init__(self) -> None:
-        super().__init__()
         self._budget = _Budget(psutil.virtual_memory().available // 4)
 
     def allocate(self, size: int) -> int:
-        self._budget.require(size)
-        return self._budget.charge(self.runtime.hostAlloc(size, 0), size)
+        return self._budget.spend(self.runtime.hostAlloc, size, 0)
 
     def free(self, address: int) -> None:
         self._budget.refund(address)
@@ -176,7 +177,6 @@ class CupyPool(_CudaAllocator, has_model=True):
     pool = "cupy"
 
     def __init__(self) -> None:
-        super().__init__()
         self.memory_pool = self.cuda.MemoryPool()
         self._blocks: dict[int, Any] = {}
 
@@ -200,7 +200,6 @@ class Torch(_CudaAllocator, has_model=True):
     environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
 
     def __init__(self) -> None:
-        super().__init__()
         self._ordinal = self.runtime.getDevice()
         try:
             import torch
@@ -244,7 +243,6 @@ class RmmPool(_CudaAllocator):
     only_when_named = True
 
     def __init__(self) -> None:
-        super().__init__()
         import rmm
 
         self._rmm = rmm
@@ -272,11 +270,11 @@ class _Budget:
         self._left = size
         self._sizes: dict[int, int] = {}
 
-    def require(self, size: int) -> None:
+    def spend(self, allocate: Callable[..., int], size: int, *flags: int) -> int:
+        """Return the address that `allocate` gives, if the block is within the limit."""
         if size > self._left:
             raise OutOfMemory(size)
-
-    def charge(self, address: int, size: int) -> int:
+        address = allocate(size, *flags)
         self._sizes[address] = size
         self._left -= size
         return address

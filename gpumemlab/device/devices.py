@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 from ..model.errors import InputError, unknown
 from ..model.profile import BUILT_IN, Profile
 from . import driver, nvml
 from .allocators import ALLOCATORS
+from .pools import working_ordinal
 
 SIMULATED = [f"sim:{name}" for name in BUILT_IN]
 NO_GPU = "No NVIDIA GPU was found, so this is the simulator (sim:h100)."
@@ -37,6 +38,10 @@ class DeviceInfo:
     @property
     def simulated(self) -> bool:
         return self.profile is not None
+
+    @property
+    def origin(self) -> Literal["simulated", "measured"]:
+        return "simulated" if self.profile else "measured"
 
     def allocators(self) -> list[str]:
         """Return those that it offers, as far as can be told without a context."""
@@ -61,40 +66,37 @@ def visible_gpus() -> list[DeviceInfo]:
 
 @cache
 def _gpus(visible: str | None) -> list[DeviceInfo]:
-    known, version = nvml.identities(), nvml.driver_version()
+    known = nvml.identities()
+    version = nvml.driver_version()
+    if not known and not driver.cuda:
+        return []
     if len(known) == 1 and visible in (None, "0") and not known[0].split:
-        names = {known[0].uuid: known[0].name}  # no order to get wrong, so CUDA need not be asked
-    elif not known and not driver.library():
-        names = {}
+        listed = [(known[0].uuid, known[0].name)]  # no order to get wrong, so CUDA need not be asked
     else:
-        listing = _cuda_listing(has_gpus=bool(known))
-        names = {_with_prefix(identity, name, known): name for identity, name in listing.get("gpus", [])}
-        version = version or f"CUDA {listing.get('version')}"
+        cuda_version, listed = _ask_cuda(has_gpus=bool(known))
+        version = version or f"CUDA {cuda_version}"
     indices = {each.uuid: index for index, each in enumerate(known)}
-    return [
-        DeviceInfo(uuid, name, ordinal, uuid, indices.get(uuid), version)
-        for ordinal, (uuid, name) in enumerate(names.items())
-    ]
+    has_slices = any(each.split for each in known)
+    gpus = []
+    for ordinal, (uuid, name) in enumerate(listed):
+        # CUDA gives a MIG slice's UUID like a GPU's, but NVML and CUDA_VISIBLE_DEVICES tell them apart.
+        if uuid not in indices and (has_slices or "MIG" in name.split()):
+            uuid = uuid.replace("GPU-", "MIG-")
+        gpus.append(DeviceInfo(uuid, name, ordinal, uuid, indices.get(uuid), version))
+    return gpus
 
 
-def _cuda_listing(has_gpus: bool) -> dict[str, Any]:
-    script = subprocess.run([sys.executable, "-I", "-S", driver.__file__], capture_output=True, timeout=60)
-    listing = json.loads(script.stdout or '{"status": "a crash"}')
-    only_a_toolkit = listing["status"] == driver.STUB_LIBRARY and not has_gpus
-    if listing["status"] not in (driver.SUCCESS, driver.NO_DEVICE) and not only_a_toolkit:
+def _ask_cuda(has_gpus: bool) -> tuple[int, list[tuple[str, str]]]:
+    """Return CUDA's version, and the UUID and name of each GPU in CUDA's order."""
+    script = subprocess.run([sys.executable, "-IS", driver.__file__], capture_output=True, timeout=60)
+    status, version, listed = json.loads(script.stdout or '["a crash", null, []]')
+    only_a_toolkit = status == driver.STUB_LIBRARY and not has_gpus
+    if status not in (driver.SUCCESS, driver.NO_DEVICE) and not only_a_toolkit:
         raise InputError(
-            f"the NVIDIA driver is installed but CUDA does not start (cuInit gave {listing['status']}): "
+            f"the NVIDIA driver is installed but CUDA does not start (cuInit gave {status}): "
             "check nvidia-smi, or name a simulated device such as sim:h100"
         )
-    return listing
-
-
-def _with_prefix(identity: str, name: str, known: list[nvml.Identity]) -> str:
-    """Return a UUID as NVML and CUDA_VISIBLE_DEVICES know it. CUDA itself gives a GPU's and a MIG slice's alike."""
-    if any(each.uuid == f"GPU-{identity}" for each in known):
-        return f"GPU-{identity}"
-    is_slice = any(each.split for each in known) or "MIG" in name.split()
-    return f"MIG-{identity}" if is_slice else f"GPU-{identity}"
+    return version, listed
 
 
 def resolve(device: object = "auto") -> DeviceInfo:
@@ -102,11 +104,12 @@ def resolve(device: object = "auto") -> DeviceInfo:
     if isinstance(device, DeviceInfo):
         return device
     text = str(device).strip()
-    if text.lower().startswith("sim:"):
-        return _simulated(text[len("sim:") :])
+    kind, _, name = text.partition(":")
+    if kind.lower() == "sim":
+        return _simulated(name)
     gpus = visible_gpus()
     if gpus and text.lower() == "auto":
-        return gpus[driver.current_ordinal() or 0]
+        return gpus[working_ordinal() or 0]
     return pick_gpu(text, gpus)
 
 
@@ -117,7 +120,7 @@ def pick_gpu(text: str, gpus: list[DeviceInfo]) -> DeviceInfo:
     if name.startswith("cuda"):
         numbered = "cuda:0" if name == "cuda" else name
         matches = [gpu for gpu in gpus if numbered == f"cuda:{gpu.ordinal}"]
-    elif name.startswith(("gpu-", "mig-")):
+    elif name.startswith(("gpu-", "mig-")):  # libraries give a MIG slice either prefix
         start = name.partition("-")[2]
         matches = [gpu for gpu in gpus if gpu.spec.lower().partition("-")[2].startswith(start)]
     else:
@@ -131,20 +134,21 @@ def pick_gpu(text: str, gpus: list[DeviceInfo]) -> DeviceInfo:
 def _simulated(name: str, note: str = "") -> DeviceInfo:
     path = Path(name).expanduser()
     if name.lower() in BUILT_IN:
-        spec, path = name.lower(), BUILT_IN[name.lower()]
+        name = name.lower()
+        path = BUILT_IN[name]
     elif name and os.path.exists(path):
         path = (path / "profile.json" if path.is_dir() else path).resolve()
-        spec = str(path)
+        name = str(path)
     elif path.suffix or len(path.parts) > 1:
         raise InputError(f"device 'sim:{name}': there is no profile at {path}")
     else:
         raise unknown("device", f"sim:{name}", SIMULATED)
     profile = Profile.load(path)
-    return DeviceInfo(f"sim:{spec}", profile.name, profile=profile, note=note)
+    return DeviceInfo(f"sim:{name}", profile.name, profile=profile, note=note)
 
 
 def cupy_error(problem: str) -> InputError:
-    build = "cupy-cuda12x" if nvml.cuda_major() == 12 else "cupy-cuda13x"
+    build = "cupy-cuda12x" if nvml.cuda_version() // 1000 == 12 else "cupy-cuda13x"
     return InputError(f'there is an NVIDIA GPU, but CuPy {problem}: run pip install "{build}[ctk]", or name sim:h100')
 
 

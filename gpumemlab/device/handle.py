@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from inspect import getmembers
 from itertools import count
 from operator import index
-from typing import Any, cast
+from typing import Any
 
 from ..model.errors import Disturbed, InputError, OutOfMemory, RunError, Skipped
 from ..model.rules import Rules
-from ..model.schema import known_name
+from ..model.schema import dashed, known_name
 from ..model.sizes import MAX_BYTES, parse_count, parse_size
 from ..model.trace import Trace
 from .allocators import HEAP, Allocator, Choice, allocator_class, is_out_of_memory
-from .backends.base import Backend, Limit
+from .backends.base import Backend
 from .devices import DeviceInfo
 from .probes.largest import take_largest
 from .sharing import DISTURBED, retry_if_disturbed
@@ -26,6 +27,7 @@ from .sharing import DISTURBED, retry_if_disturbed
 FAILED = -1  # the serial number of a block that could not be allocated
 MAX_THREADS = 4_194_304
 MAX_STREAMS = 1024
+LIMITS = "heap", "stack"
 _serial_numbers = count(secrets.randbits(48))  # so that one worker's block is never taken for another's
 
 
@@ -56,10 +58,13 @@ class GPU:
 
     def __init__(self, backend: Backend, allocator: Choice = "malloc") -> None:
         self._describe(backend.device)
-        self._backend, self.allocator = backend, allocator
-        self.startup, self.total_bytes = backend.startup, backend.startup.total_bytes
+        self._backend = backend
+        self.allocator = allocator
+        self.startup = backend.startup
+        self.total_bytes = backend.startup.total_bytes
         self._classes: dict[Choice | None, type[Allocator]] = {}
         self._instances: dict[str, Allocator] = {}
+        self._lenders: list[GPU] = []  # the handles from which the allocators without a model take their memory
         self._allocated: dict[int, Block] = {}  # by serial number
         # Each block when it is allocated and again when it is freed, and None for a trim.
         # A Trace is made from these on demand, as keeping one would double the cost of a call.
@@ -67,8 +72,10 @@ class GPU:
         self._start_bytes = self.backend.free_memory(allocator_class(allocator).host)
 
     def _describe(self, device: DeviceInfo) -> None:
-        self.device, self.name, self.simulated = device, device.name, device.simulated
-        self.origin = "simulated" if device.simulated else "measured"
+        self.device = device
+        self.name = device.name
+        self.simulated = device.simulated
+        self.origin = device.origin
 
     @property
     def backend(self) -> Backend:
@@ -85,8 +92,8 @@ class GPU:
     @property
     def ordinals(self) -> list[int]:
         """The N of cuda:N for each GPU of the machine, this one first."""
-        own = self.device.ordinal
-        return [own, *(gpu.ordinal for gpu in self.device.siblings() if gpu.ordinal != own)]
+        ordinals = range(len(self.device.siblings()))
+        return sorted(ordinals, key=lambda ordinal: ordinal != self.device.ordinal)
 
     # Blocks
 
@@ -95,7 +102,7 @@ class GPU:
         if type(size) is not int or not 0 < size <= MAX_BYTES:
             size = positive_size(size)
         # This is called in long loops, so the usual case avoids each call that it can.
-        backend = self.backend if self._backend.peers else self._backend
+        backend = self.backend
         kind = self._classes.get(allocator) or self._class(allocator)
         try:
             instance = self._instances.get(kind.name) or self._instance(kind)
@@ -138,7 +145,8 @@ class GPU:
         allocated = {block.serial for block in chosen if block.serial in self._allocated}
         if len(allocated) < len(chosen):
             raise InputError("a block is already freed, is listed twice, or is another handle's")
-        backend, in_heap = self.backend, []
+        backend = self.backend
+        in_heap = []
         for block in chosen:
             block = self._allocated.pop(block.serial)
             if block.allocator == HEAP:
@@ -157,10 +165,8 @@ class GPU:
     def trim(self) -> None:
         """Make the allocators that were used give back what they have cached."""
         self._backend.select()
-        for instance in self._instances.values():
-            instance.trim()
-            if not instance.has_model:
-                instance.gpu.trim()
+        for cache in *self._instances.values(), *self._lenders:
+            cache.trim()
         self._events.append(None)
 
     @property
@@ -187,7 +193,9 @@ class GPU:
 
     def play(self, trace: Trace, allocator: Choice | None = None) -> tuple[list[int], list[int]]:
         """Make a trace's allocations and frees. Return each block's address, and the memory used after each event."""
-        blocks, used, start = [], [], self.free_memory(allocator)
+        start = self.free_memory(allocator)
+        blocks = []
+        used = []
         for allocates, number in trace.events():
             if allocates:
                 blocks.append(self.allocate(trace.sizes[number], allocator))
@@ -213,10 +221,9 @@ class GPU:
 
     def _close(self) -> None:
         self.free_all()
-        while self._instances:
-            _, instance = self._instances.popitem()
-            if not instance.has_model:  # it ends with this handle, and so does the memory that it never gave back
-                instance.gpu._close()
+        self._instances.clear()
+        for lender in self._lenders:  # with it goes the memory that an allocator never gave back
+            lender._close()
 
     # Readings
 
@@ -252,7 +259,7 @@ class GPU:
         kind = allocator_class(allocator or self.allocator)
         if not kind.has_model:
             raise Skipped(f"there is no model of {kind.name}: measure its costs with gpumemlab.allocation_sweep")
-        return self._backend.ask_caller("rules", kind)
+        return self._backend.ask_caller("rules", kind, {})
 
     def least_heap(self, size: float | str, threads: int | str = 1) -> int:
         """Return the smallest heap limit at which each thread gets its block, tried in processes of their own."""
@@ -263,7 +270,8 @@ class GPU:
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Run:
         """Call `function(gpu, ...)` in the worker process, where it may use CuPy, PyTorch or RMM on a real GPU."""
         self.synchronize()
-        before, start = self.backend.free_memory(), time.perf_counter()
+        before = self.backend.free_memory()
+        start = time.perf_counter()
         value = function(self, *arguments, **keywords)
         self.synchronize()
         seconds = None if self.simulated else time.perf_counter() - start
@@ -281,13 +289,14 @@ class GPU:
 
     def limit(self, name: str) -> int:
         """Return the "heap" limit, or the "stack" limit of each thread."""
-        return self.backend.limit(_limit_name(name))
+        return self.backend.limit(known_name("limit", name, LIMITS))
 
     def set_limit(self, name: str, size: float | str) -> int:
         """Set a limit, and return it as the driver rounded it."""
-        if _limit_name(name) == "heap" and self._backend.heap_exists:
+        name = known_name("limit", name, LIMITS)
+        if name == "heap" and self._backend.heap_exists:
             raise RunError("the heap limit cannot change after a kernel has called malloc: set it first")
-        self.backend.set_limit(_limit_name(name), positive_size(size))
+        self.backend.set_limit(name, positive_size(size))
         return self.limit(name)
 
     def launch(self, calls_malloc: bool = False) -> None:
@@ -312,15 +321,8 @@ class GPU:
     def peer(self, ordinal: int | str) -> GPU:
         """Return a handle on one of `ordinals`."""
         devices = {f"cuda:{device.ordinal}": device for device in self.device.siblings()}
-        number = str(ordinal).strip().lower().removeprefix("cuda:")
-        device = devices[known_name("GPU", f"cuda:{number}", devices)]
-        peers = self._backend.peers
-        peers[self.device.ordinal] = self._backend
-        if device.ordinal not in peers:
-            self._backend.ask_caller("lock", device)
-            peers[device.ordinal] = self._backend.open_peer(device)
-            peers[device.ordinal].peers = peers
-        return GPU(peers[device.ordinal])
+        number = dashed(ordinal).removeprefix("cuda:")
+        return GPU(self._backend.peer(devices[known_name("GPU", f"cuda:{number}", devices)]))
 
     def alone(self) -> bool:
         """Return whether no other process can move free memory just now."""
@@ -341,9 +343,9 @@ class GPU:
     def _class(self, choice: Choice | None) -> type[Allocator]:
         if choice not in self._classes:
             kind = allocator_class(self.allocator if choice is None else choice)
-            if any(kind.name == other.name and kind is not other for other in self._classes.values()):
-                raise InputError(f"two allocators have the name {kind.name}: give each class its own `name`")
             self.backend.require(kind)
+            if self._classes.setdefault(kind.name, kind) is not kind:
+                raise InputError(f"two allocators have the name {kind.name}: give each class its own `name`")
             self._classes[choice] = kind
         return self._classes[choice]
 
@@ -353,8 +355,8 @@ class GPU:
         else:
             instance = kind.__new__(kind)
             instance.gpu = GPU(self._backend)  # its own blocks are no part of this handle's trace
-            for name in dir(kind):  # `slabs = []` in the class's body must not outlive an instance's memory
-                value = getattr(kind, name)
+            self._lenders.append(instance.gpu)
+            for name, value in getmembers(kind):  # `slabs = []` in the class must not outlive an instance's memory
                 if isinstance(value, list | dict | set) and not name.startswith("__"):
                     setattr(instance, name, deepcopy(value))
             kind.__init__(instance)
@@ -374,7 +376,3 @@ def _threads(value: object) -> int:
     if not 1 <= threads <= MAX_THREADS:
         raise InputError(f"threads must be from 1 to {MAX_THREADS:,}, not {threads:,}")
     return threads
-
-
-def _limit_name(name: object) -> Limit:
-    return cast(Limit, known_name("limit", name, ["heap", "stack"]))

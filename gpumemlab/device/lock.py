@@ -8,10 +8,10 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import monotonic, sleep
 from typing import IO
 
 from ..model.errors import RunError
@@ -26,19 +26,21 @@ HOLDER = "another run on this GPU, such as a notebook's open `with gpumemlab.gpu
 
 if sys.platform == "win32":
     import msvcrt
+    from msvcrt import LK_NBLCK as LOCK
+    from msvcrt import LK_UNLCK as UNLOCK
 
-    FLAGS = 0
+    FLAGS = os.O_RDWR
 
-    def _set_lock(descriptor: int, locked: bool) -> None:
-        msvcrt.locking(descriptor, msvcrt.LK_NBLCK if locked else msvcrt.LK_UNLCK, 1)
+    def _set_lock(descriptor: int, mode: int) -> None:
+        msvcrt.locking(descriptor, mode, 1)
 
 else:
-    import fcntl
+    from fcntl import LOCK_EX, LOCK_NB
+    from fcntl import LOCK_UN as UNLOCK
+    from fcntl import flock as _set_lock
 
-    FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK  # anyone may have put anything under that name
-
-    def _set_lock(descriptor: int, locked: bool) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN)
+    LOCK = LOCK_EX | LOCK_NB
+    FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK  # anyone may have put anything under that name
 
 
 def lock_path(gpu: DeviceInfo) -> Path:
@@ -53,42 +55,41 @@ def locked(gpu: DeviceInfo, waiting: Callable[[], object]) -> Iterator[None]:
 
     The file has one byte while it is held. A killed run leaves that behind, and its context outlasts its lock.
     """
-    with _open(lock_path(gpu)) as file:
-        _acquire(file.fileno(), waiting)
+    path = lock_path(gpu)
+    with _open(path) as file:
+        descriptor = file.fileno()
+        if os.fstat(descriptor).st_nlink > 1:
+            raise RunError(f"the GPU's lock {path} is a link to another file: remove it")
+        _acquire(descriptor, waiting)
         try:
-            give_up = time.monotonic() + ENDING_SECONDS
-            after_a_kill = os.fstat(file.fileno()).st_size > 0
-            while after_a_kill and why_shared(gpu) and time.monotonic() < give_up:
-                time.sleep(POLL_SECONDS)
+            give_up = monotonic() + ENDING_SECONDS
+            after_a_kill = os.fstat(descriptor).st_size > 0
+            while after_a_kill and why_shared(gpu) and monotonic() < give_up:
+                sleep(POLL_SECONDS)
             file.truncate(1)
             yield
         finally:
             file.truncate(0)
-            _set_lock(file.fileno(), False)  # closing would not do where a fork shares the descriptor
+            _set_lock(descriptor, UNLOCK)  # closing would not do where a fork shares the descriptor
 
 
 def _open(path: Path) -> IO[bytes]:
     """Open the file for writing, which NFS demands of a lock."""
     try:
-        try:
-            descriptor = os.open(path, FLAGS | os.O_RDWR | os.O_CREAT | os.O_EXCL)
+        with suppress(FileExistsError):  # made apart, as Linux refuses O_CREAT on another user's file in /tmp
+            path.touch(exist_ok=False)
             path.chmod(0o666)
-        except FileExistsError:  # Linux refuses O_CREAT on another user's file in /tmp
-            descriptor = os.open(path, FLAGS | os.O_RDWR)
+        return open(os.open(path, FLAGS), "r+b", buffering=0)
     except OSError as error:
         raise RunError(f"cannot open the GPU's lock {path}: {error.strerror}") from None
-    if os.fstat(descriptor).st_nlink > 1:
-        os.close(descriptor)
-        raise RunError(f"the GPU's lock {path} is a link to another file: remove it")
-    return open(descriptor, "r+b", buffering=0)
 
 
 def _acquire(descriptor: int, waiting: Callable[[], object]) -> None:
     for attempt in range(int(WAIT_SECONDS / POLL_SECONDS)):
         with suppress(BlockingIOError, PermissionError):
-            return _set_lock(descriptor, True)
+            return _set_lock(descriptor, LOCK)
         if attempt == PATIENT_ATTEMPTS:
             print(f"gpumemlab is waiting for {HOLDER}.", file=sys.stderr)
         waiting()
-        time.sleep(POLL_SECONDS)
+        sleep(POLL_SECONDS)
     raise RunError(f"gave up after waiting {WAIT_SECONDS:.0f} s for {HOLDER}")

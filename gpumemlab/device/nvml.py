@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+
+import pynvml
+
+_start = cache(pynvml.nvmlInit)
 
 
 @dataclass(frozen=True)
@@ -15,70 +20,56 @@ class Identity:
     split: bool  # by MIG, into GPUs with UUIDs of their own
 
 
-@dataclass(frozen=True)
+@dataclass
 class Usage:
     reserved_bytes: int | None = None
     used_bytes: int | None = None
     free_bytes: int | None = None
     total_bytes: int | None = None  # the whole GPU, with the driver's reserve
     processes: dict[int, int | None] | None = None
-    display: bool | None = None
+    display: int | None = None  # 1 if it drives one
 
 
-@cache
-def _library() -> Any:
-    import pynvml
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return None
-    return pynvml
-
-
-def _ask(question: Callable[[Any], Any]) -> Any:
-    nvml = _library()
-    if nvml is None:
-        return None
-    try:
-        return question(nvml)
-    except nvml.NVMLError:
-        return None
+def _ask(question: Callable[..., Any], *arguments: Any) -> Any:
+    with suppress(pynvml.NVMLError):
+        _start()
+        return question(*arguments)
 
 
 def driver_version() -> str | None:
-    return _ask(lambda nvml: nvml.nvmlSystemGetDriverVersion())
+    return _ask(pynvml.nvmlSystemGetDriverVersion)
 
 
-def cuda_major() -> int | None:
-    """Return the newest CUDA that the driver runs."""
-    return _ask(lambda nvml: nvml.nvmlSystemGetCudaDriverVersion() // 1000)
+def cuda_version() -> int:
+    """Return the newest CUDA that the driver runs, such as 12080, or else 0."""
+    return _ask(pynvml.nvmlSystemGetCudaDriverVersion) or 0
 
 
 def identities() -> list[Identity]:
     """Return the GPUs in NVML's order."""
-
-    def identity(nvml: Any, index: int) -> Identity:
-        handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        split = _ask(lambda _: nvml.nvmlDeviceGetMigMode(handle)[0])
-        return Identity(nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle), bool(split))
-
-    return _ask(lambda nvml: [identity(nvml, index) for index in range(nvml.nvmlDeviceGetCount())]) or []
+    found = []
+    try:
+        for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
+            gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
+            mig_modes = _ask(pynvml.nvmlDeviceGetMigMode, gpu) or [False]  # the current one comes first
+            found.append(Identity(pynvml.nvmlDeviceGetUUID(gpu), pynvml.nvmlDeviceGetName(gpu), mig_modes[0]))
+    except pynvml.NVMLError:
+        return []
+    return found
 
 
 def usage(uuid: str) -> Usage:
-    handle = _ask(lambda nvml: nvml.nvmlDeviceGetHandleByUUID(uuid))
-    if handle is None:
-        return Usage()
-    memory = _ask(lambda nvml: nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2))
-    compute = _ask(lambda nvml: nvml.nvmlDeviceGetComputeRunningProcesses(handle))
-    graphics = _ask(lambda nvml: nvml.nvmlDeviceGetGraphicsRunningProcesses(handle)) or []
-    # Under MPS one server stands for all its clients, so those are asked for too.
-    clients = _ask(lambda nvml: nvml.nvmlDeviceGetMPSComputeRunningProcesses(handle)) or []
-    processes = None
-    if compute is not None:
-        processes = {process.pid: process.usedGpuMemory for process in [*compute, *graphics, *clients]}
-    display = _ask(lambda nvml: bool(nvml.nvmlDeviceGetDisplayActive(handle)))
-    if memory is None:
-        return Usage(processes=processes, display=display)
-    return Usage(memory.reserved, memory.used, memory.free, memory.total, processes, display)
+    gpu = _ask(pynvml.nvmlDeviceGetHandleByUUID, uuid)
+    found = Usage()
+    if gpu is None:
+        return found
+    if memory := _ask(pynvml.nvmlDeviceGetMemoryInfo, gpu, pynvml.nvmlMemory_v2):
+        found = Usage(memory.reserved, memory.used, memory.free, memory.total)
+    processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu)
+    if processes is not None:
+        processes += _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, gpu) or []
+        # Under MPS one server stands for all its clients, so those are asked for too.
+        processes += _ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, gpu) or []
+        found.processes = {process.pid: process.usedGpuMemory for process in processes}
+    found.display = _ask(pynvml.nvmlDeviceGetDisplayActive, gpu)
+    return found

@@ -11,16 +11,20 @@ from typing import Any
 from ..model.errors import InputError
 from ..model.pytorch import VARIABLE, Settings
 from . import driver
-from .devices import DeviceInfo, resolve
 
 
 class CupyPool:
-    name, library = "CuPy", "cupy"
+    name = "CuPy"
+    library = "cupy"
 
     def __init__(self, cupy: Any) -> None:
         self._pool = cupy.get_default_memory_pool()
-        self.fft_plans = cupy.fft.config.get_plan_cache()
+        self._cupy = cupy
         self.trim = self._pool.free_all_blocks
+
+    @property
+    def fft_plans(self) -> Any:
+        return self._cupy.fft.config.get_plan_cache()
 
     def allocated_bytes(self) -> int:
         return self._pool.used_bytes()
@@ -42,10 +46,12 @@ class CupyPool:
 
 
 class TorchPool:
-    name, library = "PyTorch", "torch"
+    name = "PyTorch"
+    library = "torch"
 
     def __init__(self, torch: Any, ordinal: int) -> None:
-        self._cuda, self._ordinal = torch.cuda, ordinal
+        self._cuda = torch.cuda
+        self._ordinal = ordinal
         self.drop_fft_plans = torch.backends.cuda.cufft_plan_cache[ordinal].clear
         self.trim = torch.cuda.empty_cache
 
@@ -97,7 +103,7 @@ def started_torch() -> Any:
 def pools_on(ordinal: int | None) -> Iterator[list[LibraryPool]]:
     """The pools on a GPU, to be used inside the block. There are none where this process has no context."""
     pools: list[LibraryPool] = []
-    if ordinal is None or ordinal not in driver.active_ordinals():
+    if ordinal not in driver.active_ordinals():
         yield pools
         return
     with driver.entered(ordinal):
@@ -125,14 +131,11 @@ def reserved_bytes(ordinal: int) -> int:
 def working_ordinal() -> int | None:
     """The GPU on which the pools hold most, or else the current one; None where there is no context."""
     current = driver.current_ordinal()
-    ordinals = driver.active_ordinals()
-    return max(ordinals, key=lambda ordinal: (reserved_bytes(ordinal), ordinal == current), default=None)
+    return max(driver.active_ordinals(), key=lambda gpu: (reserved_bytes(gpu), gpu == current), default=None)
 
 
-def working_gpu(device: object) -> DeviceInfo:
-    """The GPU that `device` names, where `auto` is the one on which this process does its work."""
-    ordinal = working_ordinal() if device == "auto" else None
-    return resolve(device if ordinal is None else f"cuda:{ordinal}")
+def working_gpu(device: object) -> Any:
+    return sys.modules["gpumemlab.device.devices"].resolve(device)
 
 
 def torch_settings() -> Settings:

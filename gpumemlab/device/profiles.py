@@ -12,7 +12,7 @@ from ..results.profiles import keep_profile, stored_profile
 from .allocators import allocator_name
 from .devices import DeviceInfo, resolve
 from .handle import GPU
-from .probes.heap import PROCESSES, measure_heap
+from .probes.heap import measure_heap
 from .probes.largest import measure_regions
 from .probes.launch import context_fields, measure_launch
 from .probes.rules import measure_rules
@@ -46,7 +46,6 @@ def _stored_or_measured(gpu: DeviceInfo, allocator: str, heap: bool) -> Profile:
     handle = open_session(gpu)
     with nullcontext(handle) if handle else Session(gpu, allocators=[allocator]) as session:
         session.restart_clock()
-        session.prepare(1 + PROCESSES if lacks_heap else 1)
         fill = not handle  # beside a handle the largest block is smaller, so it waits for the next time
         fields = session.run(_measure, allocator, fill)
         if lacks_heap:
@@ -64,5 +63,5 @@ def _measure(gpu: GPU, allocator: str, fill: bool) -> dict[str, Any]:
         if fill:
             fields |= measure_regions(gpu, malloc.page_bytes)[1]
     with suppress(Skipped, OutOfMemory):
-        fields["launch"] = retry_if_disturbed(gpu, lambda: measure_launch(gpu))
+        fields["launch"] = retry_if_disturbed(gpu, measure_launch, gpu)
     return fields | context_fields(gpu)

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import threading
-import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
-from functools import wraps
+from functools import partial, wraps
 from inspect import isfunction
 from pathlib import Path
-from typing import Any, NoReturn, Self, cast
+from threading import RLock
+from time import perf_counter
+from typing import Any, NoReturn, Self
 
 from pydantic import PositiveFloat
 
-from ..model.errors import InputError, RunError, Skipped
+from ..model.errors import InputError, RunError
 from ..model.schema import Schema
 from ..model.trace import Trace
-from .backends.base import Startup
-from .devices import DeviceInfo, resolve
+from .devices import resolve
 from .handle import GPU, Block
-from .probes import heap
+from .probes.heap import least_heap
 from .probes.rules import measure_rules
 from .saving import save_own_result
 from .workers import TIMEOUT_SECONDS, Session, TimedOut
@@ -37,20 +36,20 @@ def gpu(device: object = "auto", *, allow_fill: bool = False, timeout: float = T
     timeout: seconds for each call
     """
     options = _Options.parse({"allow_fill": allow_fill, "timeout": timeout})
-    return RemoteGPU(resolve(device), options.allow_fill, options.timeout)
+    return RemoteGPU(Session(resolve(device), options.allow_fill, options.timeout))
 
 
 class RemoteGPU(GPU):
     """What `gpumemlab.gpu` gives."""
 
-    def __init__(self, device: DeviceInfo, allow_fill: bool, timeout: float) -> None:
-        self._describe(device)
-        self._session = session = Session(device, allow_fill=allow_fill, timeout=timeout)
-        session.services["rules"] = lambda allocator: session.run(measure_rules, allocator, {})
-        session.services["least_heap"] = self._least_heap
-        self._one_call_at_a_time = threading.RLock()
-        self._last_trace: Trace | None = None
-        self._began = self._ended = 0.0
+    _began = _ended = 0.0
+    _last_trace: Trace | None = None
+
+    def __init__(self, session: Session) -> None:
+        self._describe(session.device)
+        self._session = session
+        self._one_call_at_a_time = RLock()
+        session.services.update(rules=partial(session.run, measure_rules), least_heap=partial(least_heap, session))
 
     def __enter__(self) -> Self:
         if self._began:
@@ -58,19 +57,16 @@ class RemoteGPU(GPU):
         with ExitStack() as stack:
             session = stack.enter_context(self._session)
             self._worker = session.open_worker()
-            stack.pop_all()
-        self._began = time.perf_counter()
-        self.startup = cast(Startup, session.startup)
-        self.total_bytes = self.startup.total_bytes
+            self._still_open = stack.pop_all()
+        self.total_bytes = session.startup.total_bytes
+        self._began = perf_counter()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        try:
+        with self._still_open:
             with suppress(RunError):
                 self._last_trace = self.trace
-        finally:
-            self._ended = time.perf_counter()
-            self._session.__exit__()
+            self._ended = perf_counter()
 
     @wraps(GPU.run)
     def run(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -79,7 +75,7 @@ class RemoteGPU(GPU):
             try:
                 return self._call(GPU.run, function, *arguments, **keywords)
             finally:
-                print(self._worker.take_output(), end="")
+                print(self._session.take_output(), end="")
 
     def free(self, blocks: Block | Iterable[Block]) -> None:
         """Free one block or several. All are checked before any is freed."""
@@ -118,7 +114,7 @@ class RemoteGPU(GPU):
         """
         if not self._began:
             self._require_open()
-        seconds = (self._ended or time.perf_counter()) - self._began
+        seconds = (self._ended or perf_counter()) - self._began
         return save_own_result(out, self._session, seconds, name, findings, tables, summary, figures, parameters)
 
     def _call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -137,13 +133,6 @@ class RemoteGPU(GPU):
             raise InputError("this handle's `with` block has ended and its memory is freed: move the call into it")
         if not self._worker.alive:
             raise RunError("an earlier call did not finish, so its blocks are gone: run the `with` block again")
-
-    def _least_heap(self, size: int, threads: int) -> int:
-        self._session.prepare(heap.PROCESSES)
-        survey = heap.measure_heap(self._session, threads, size)
-        if not survey.least:
-            raise Skipped(survey.skipped["least limit"])
-        return survey.least.limit
 
 
 def _in_worker(method: Any) -> Any:

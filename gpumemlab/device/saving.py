@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import json
-import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from hashlib import sha256
+from io import BytesIO
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,8 @@ DPI = 110
 
 def new_record(experiment: str, device: DeviceInfo, versions: Mapping[str, str], **fields: Any) -> Record:
     """`fields` are the record's others: at least its status."""
-    spec, basis = device.spec, None
+    spec = device.spec
+    basis = None
     if device.profile:
         basis = device.profile.source or f"a {device.profile.origin} profile"
         if spec not in SIMULATED:  # results get published, so a profile is known by its content and not by its folder
@@ -41,11 +42,12 @@ def new_record(experiment: str, device: DeviceInfo, versions: Mapping[str, str],
 
 def measured_profile(session: Session, fields: Mapping[str, Any]) -> Profile:
     """Return a profile of what a session's workers found, and nothing that they did not."""
-    device, startup = session.device, session.startup
+    device = session.device
+    startup = session.startup
     assert startup
     return Profile(
         name=device.name,
-        origin="simulated" if device.simulated else "measured",
+        origin=device.origin,
         uuid=device.uuid,
         driver=device.driver,
         total_bytes=startup.total_bytes,
@@ -65,15 +67,15 @@ def save_own_result(
     figures: object,
     parameters: object,
 ) -> Path:
-    frames = {name: _frame(name, table) for name, table in _by_file_name("tables", tables).items()}
-    pictures = {name: _figure(name, drawn) for name, drawn in _by_file_name("figures", figures).items()}
+    frames = _by_name("tables", tables, _frame, as_word)
+    pictures = _by_name("figures", figures, _figure, as_word)
     record = new_record(
-        as_word(name or _program_name()) or UNNAMED,
+        as_word(name or Path(_running_file()).stem) or UNNAMED,
         session.device,
         session.versions,
         status="ok",
-        parameters=_plain("parameters", _named("parameters", parameters)),
-        findings=_plain("findings", _named("findings", findings)),
+        parameters=_by_name("parameters", parameters, as_json),
+        findings=_by_name("findings", findings, as_json),
         summary=[summary] if isinstance(summary, str) else list(map(str, summary)),
         tables={name: len(frame) for name, frame in frames.items()},
         plots={name: _titles(figure) or name for name, figure in pictures.items()},
@@ -85,17 +87,17 @@ def save_own_result(
     return Bundle(record, files).save(writable_folder(out))
 
 
-def _program_name() -> str:
-    """Return the name of the notebook or script that is running."""
+def _running_file() -> str:
+    """Return the path of the notebook or script that is running, or nothing where it cannot be told."""
     shell = vars(sys.modules["__main__"])
     if "get_ipython" not in shell:
-        return Path(shell.get("__file__", "")).stem
+        return shell.get("__file__", "")
     with suppress(psutil.Error):  # papermill and nbconvert tell their kernels nothing
         launcher = psutil.Process(os.getppid()).cmdline()
-        notebooks = [word for word in launcher if word.endswith(".ipynb")]
-        if notebooks and re.search("papermill|nbconvert", " ".join(launcher)):
-            return Path(notebooks[0]).stem
-    return Path(shell.get("__vsc_ipynb_file__") or _notebook_in_jupyter() or shell.get("__session__", "")).stem
+        for word in launcher:
+            if word.endswith(".ipynb") and re.search("papermill|nbconvert", str(launcher)):
+                return word
+    return shell.get("__vsc_ipynb_file__") or _notebook_in_jupyter() or shell.get("__session__", "")
 
 
 def _notebook_in_jupyter() -> str:
@@ -114,52 +116,49 @@ def _notebook_in_jupyter() -> str:
     return ""
 
 
-def _named(what: str, values: object) -> Mapping[Any, Any]:
+def _by_name(what: str, values: object, convert: Callable[[Any], Any], as_name: Any = str) -> dict[str, Any]:
+    """Convert each of the user's values to what is stored, and say which one cannot be."""
     if not isinstance(values, Mapping | None):
         raise InputError(f'{what} go by name, as in {what}={{"name": ...}}, not as a {type(values).__name__}')
-    return values or {}
-
-
-def _by_file_name(what: str, values: object) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for given, value in _named(what, values).items():
-        name = as_word(given)
+    for given, value in (values or {}).items():
+        name = as_name(given)
         if not name or name in found:
-            raise InputError(f"{what}: {given!r} needs a name of its own in letters or digits, as it names a file")
-        found[name] = value
+            raise InputError(f"{what}: {given!r} needs a name of its own in letters or digits")
+        try:
+            found[name] = convert(value)
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{what}: {given} cannot be stored: {error}") from None
     return found
 
 
-def _plain(place: str, value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """Return a value as JSON holds it."""
     import pandas
 
     if hasattr(value, "items"):  # a dictionary or a Series
-        return {str(key): _plain(f"{place}: {key}", item) for key, item in value.items()}
+        return {str(key): as_json(item) for key, item in value.items()}
     if hasattr(value, "tolist"):  # a NumPy number or array
         value = value.tolist()
     if isinstance(value, list | tuple | range):
-        return [_plain(place, item) for item in value]
-    if value is pandas.NA or (isinstance(value, float) and not math.isfinite(value)):
+        return list(map(as_json, value))
+    if value is pandas.NA or (isinstance(value, float) and not isfinite(value)):
         return None
     if isinstance(value, int | float | str | None):
         return value
-    raise InputError(f"{place}: a {type(value).__name__} cannot be stored; give numbers, text, lists or dictionaries")
+    raise InputError(f"give numbers, text, lists or dictionaries, not a {type(value).__name__}")
 
 
-def _frame(name: str, table: Any) -> Any:
+def _frame(table: Any) -> Any:
     """Return a DataFrame whose index has become columns, unless it only numbered the rows."""
-    import pandas
+    from pandas import DataFrame, RangeIndex
 
-    try:
-        frame = pandas.DataFrame(table)
-        numbers_rows = frame.index.names == [None] and list(frame.index) == list(range(len(frame)))
-        frame = frame.reset_index(drop=numbers_rows)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"tables: {name} is not a table ({error})") from None
-    frame.columns = [_column_name(column) for column in frame.columns]
+    frame = DataFrame(table)
+    numbers_rows = frame.index.name is None and frame.index.equals(RangeIndex(len(frame)))
+    frame = frame.reset_index(drop=numbers_rows)
+    frame.columns = list(map(_column_name, frame))
     if frame.columns.has_duplicates:
-        raise InputError(f"tables: two columns of {name} have the same name")
+        raise InputError("two columns have the same name")
     return frame
 
 
@@ -173,13 +172,13 @@ def _csv(frame: Any, origin: str) -> bytes:
     if "origin" not in frame:  # a table made from a result's has it already
         frame = frame.assign(origin=origin)
     cells = frame.astype(object).where(frame.notna(), None)
-    return csv_bytes(frame.columns, cells.itertuples(index=False, name=None))
+    return csv_bytes(frame.columns, cells.values)
 
 
-def _figure(name: str, drawn: Any) -> Any:
+def _figure(drawn: Any) -> Any:
     figure = getattr(drawn, "figure", drawn)
     if not hasattr(figure, "savefig"):
-        raise InputError(f"figures: {name} is a {type(drawn).__name__}, not a matplotlib figure or axes")
+        raise InputError(f"it is a {type(drawn).__name__}, not a matplotlib figure or axes")
     return figure
 
 
@@ -190,7 +189,7 @@ def _titles(figure: Any) -> str:
 
 def _png(figure: Any, source: str) -> bytes:
     """Draw a figure with its source beneath, so that a simulated plot is never taken for a measured one."""
-    picture = io.BytesIO()
+    picture = BytesIO()
     stamp = figure.text(0.99, -0.02, source, ha="right", va="top", fontsize=8, color="#666666", parse_math=False)
     try:
         figure.savefig(picture, format="png", dpi=DPI, bbox_inches="tight")

@@ -23,7 +23,7 @@ from .backends.base import Backend
 from .backends.simulator import Simulator
 from .devices import DeviceInfo, cupy_error
 from .handle import GPU
-from .messages import SIMPLE_TYPES, receive, send
+from .messages import Failure, Request, receive, send
 from .sharing import OwnProcesses
 
 WATCH_SECONDS = 0.1
@@ -45,7 +45,7 @@ class NoGpuLibraries:
             raise NeedsRealGpu(f"this code uses {name}, which needs a real GPU and not the simulator")
 
 
-def open_backend(device: DeviceInfo, allow_fill: bool, own: dict[str, OwnProcesses]) -> Backend:
+def open_backend(device: DeviceInfo, allow_fill: bool, own: OwnProcesses) -> Backend:
     if device.profile:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # for any library that the hook does not know
         sys.meta_path.insert(0, NoGpuLibraries)
@@ -69,8 +69,7 @@ def end_with(caller: int) -> None:
     os._exit(1)
 
 
-def failure(error: BaseException, gpu: GPU | None) -> tuple[Exception, list[Any], bool]:
-    """Return the error, its frames that are not ours, and whether the context still works."""
+def failure(error: BaseException, gpu: GPU | None) -> Failure:
     frames = traceback.extract_tb(error.__traceback__)
     places = [(frame.filename, frame.lineno, frame.name, None) for frame in frames if PACKAGE not in frame.filename]
     if not isinstance(error, Explained):
@@ -79,32 +78,33 @@ def failure(error: BaseException, gpu: GPU | None) -> tuple[Exception, list[Any]
         if gpu:
             gpu.synchronize()
     except Exception:  # after an illegal address and the like, every call fails
-        return error, places, False
-    return error, places, True
+        return Failure(error, places, context_works=False)
+    return Failure(error, places, context_works=True)
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     def ask_caller(service: str, *arguments: Any) -> Any:
-        send(replies, (service, arguments))
+        send(replies, Request(service, arguments))
         answer = receive(requests)
         if isinstance(answer, Exception):
             raise answer
         return answer
 
     gpu = None
-    send(replies, ("done", None))
+    send(replies, "ready")
     while True:
         try:
             function, arguments, keywords = receive(requests)
             if function is None:
                 backend = open_backend(*arguments)
                 backend.ask_caller = ask_caller
-                gpu, value = GPU(backend), (backend.startup, backend.versions, backend.busy)
+                gpu = GPU(backend)
+                value = backend.startup, backend.versions, backend.busy
             else:
                 value = function(gpu, *arguments, **keywords)
-            send(replies, ("done", value), simple=type(value) in SIMPLE_TYPES)
+            send(replies, value)
         except BaseException as error:  # a user's sys.exit() too. Where the pipes are closed, this ends the loop.
-            send(replies, ("failed", failure(error, gpu)))
+            send(replies, failure(error, gpu))
 
 
 if __name__ == "__main__":

@@ -10,24 +10,22 @@ from __future__ import annotations
 import os
 import pickle
 import re
-import subprocess
 import sys
-import tempfile
-import threading
 import time
-import traceback
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from subprocess import PIPE, Popen
+from tempfile import TemporaryFile
+from threading import Event, Thread, get_ident
 from typing import Any, Self, TypeVar
 
-from ..model.errors import Cancelled, Explained, InputError, RunError, Skipped
+from ..model.errors import Cancelled, Explained, InputError, RunError
 from .allocators import Choice, allocator_class
 from .backends.base import Startup
 from .devices import DeviceInfo, require_cupy
-from .handle import GPU
 from .lock import locked
-from .messages import SIMPLE_TYPES, receive, send
+from .messages import Failure, Request, receive, send
 from .sharing import OwnProcesses
 
 T = TypeVar("T")
@@ -50,54 +48,35 @@ class TimedOut(RunError):
 
 def child_environment() -> dict[str, str]:
     """Return an environment in which a child imports what this process would."""
-    return os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path)}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
-class Worker:
+class Worker(Popen):
     """The caller's end of a worker process."""
 
-    def __init__(self, modules: Iterable[str]) -> None:
-        # Without the user's allocator settings, what is measured is the GPU's and not this shell's.
-        variables = {name: text for name, text in child_environment().items() if not ALLOCATOR_SETTING.fullmatch(name)}
-        self.output = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self.process: Any = subprocess.Popen(
-            [sys.executable, "-Pu", "-m", "gpumemlab.device.worker_main", str(os.getpid()), *modules],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self.output,
-            env=variables | {"OPENBLAS_NUM_THREADS": "1", IN_WORKER: "1"},
-        )
-        self.started = False
+    stdin: Any
+    stdout: Any
 
     @property
     def alive(self) -> bool:
-        return self.process.returncode is None
-
-    def take_output(self) -> str:
-        """Return what the process has printed since the last time."""
-        self.output.seek(0)
-        content = self.output.read()
-        self.output.truncate(0)
-        return content.decode(errors="replace")
+        return self.returncode is None
 
     def end(self) -> None:
         """Return once the process is gone, and its GPU memory with it."""
-        self.process.kill()  # on Windows, a virtual environment's launcher takes its interpreter with it
-        self.process.wait()
-        with suppress(OSError):  # it may hold a request that was never read
-            self.process.stdin.close()
+        with suppress(OSError), self:  # which closes the pipes, where a request may lie unread, and waits
+            self.kill()  # on Windows, a virtual environment's launcher takes its interpreter with it
 
 
-_open_sessions: dict[tuple[int, str, int], Session] = {}
+_holders: dict[tuple[int, str, int], Session] = {}
 
 
 def _key(gpu: DeviceInfo) -> tuple[int, str, int]:
-    return threading.get_ident(), gpu.spec, gpu.ordinal
+    return get_ident(), gpu.spec, gpu.ordinal
 
 
 def open_session(gpu: DeviceInfo) -> Session | None:
     """Return the session of this thread that holds the GPU. Waiting for its lock would be waiting for ourselves."""
-    return _open_sessions.get(_key(gpu))
+    return _holders.get(_key(gpu))
 
 
 @dataclass(eq=False)
@@ -109,9 +88,10 @@ class Session:
     timeout: float = TIMEOUT_SECONDS
     all_gpus: bool = False
     processes: int = 1  # so many workers start at once
-    allocators: Iterable[Choice] = ()  # they import the libraries of these before the GPU is locked
+    allocators: Iterable[Choice] = ()  # the workers import their libraries before the GPU is locked
+    modules: Iterable[str] = ()  # and these too
     progress: Callable[[float, str], None] = lambda share, text: None
-    cancel: threading.Event | None = None
+    cancel: Event | None = None
 
     def __post_init__(self) -> None:
         if IN_WORKER in os.environ:  # it would wait for the lock that its own caller holds
@@ -121,22 +101,21 @@ class Session:
         self.versions: dict[str, str] = {}
         self.busy: str | None = None
         self.services: dict[str, Callable[..., Any]] = {"progress": self.progress, "lock": self.lock}  # for workers
-        self._spare: list[Worker] = []
-        self._opened: list[Worker] = []
+        self._workers: list[Worker] = []
+        self._spare: list[Worker] = []  # those without a context
         self._awaited: Worker | None = None
-        self._locks, self._workers = ExitStack(), ExitStack()
+        self._held = ExitStack()
 
     def __enter__(self) -> Self:
         try:
             self.restart_clock()
-            ended = threading.Event()
-            self._locks.callback(ended.set)
-            threading.Thread(target=self._watch, args=[ended], daemon=True).start()
-            self.prepare(self.processes)
-            for worker in self._spare:  # others can have the GPU meanwhile
-                self._await_start(worker)
-            gpus = self.device.siblings() if self.all_gpus else [self.device]
-            for gpu in sorted(gpus, key=lambda gpu: gpu.spec):  # in one order, or two runs could wait for each other
+            self._output = self._held.enter_context(TemporaryFile("a+b", buffering=0))
+            ended = Event()
+            self._held.callback(ended.set)
+            Thread(target=self._watch, args=[ended], daemon=True).start()
+            self.prepare(self.processes)  # others can have the GPU meanwhile
+            # In one order, or two runs could wait for each other.
+            for gpu in sorted(self.device.siblings(), key=lambda gpu: gpu.spec) if self.all_gpus else [self.device]:
                 self.lock(gpu)
             self.restart_clock()
         except BaseException:
@@ -145,8 +124,9 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._locks:
-            self._workers.close()
+        with self._held:
+            for worker in self._workers:
+                worker.end()
 
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Return `function(gpu, *arguments)`, from a GPU that nothing has used."""
@@ -161,36 +141,32 @@ class Session:
 
     def prepare(self, processes: int) -> None:
         """Start the workers of the next calls to `run`, so that their imports overlap."""
-        modules = ["gpumemlab.device.backends.cuda", *(allocator_class(each).module for each in self.allocators)]
+        libraries = [allocator_class(each).module for each in self.allocators]
+        modules = ["gpumemlab.device.backends.cuda", *libraries, *self.modules]
         if self.device.simulated:
-            processes, modules = 1, []
-        while len(self._spare) < processes:
-            worker = Worker(modules)
-            self._workers.enter_context(worker.output)
-            self._workers.enter_context(worker.process)  # which closes its pipes
-            self._workers.callback(worker.end)
+            processes = 1
+            modules = []
+        starting = [self._start(modules) for _ in range(processes - len(self._spare))]
+        for worker in starting:
+            self._answer(worker)  # it says when it is ready
             self._spare.append(worker)
 
     def open_worker(self) -> Worker:
         """Return a worker with a new context. An earlier one is still there only beside an open handle."""
         self.prepare(1)
-        worker = self._spare.pop(0)
-        self._await_start(worker)
-        own = {gpu.spec: OwnProcesses.this_process(gpu) for gpu in self.device.siblings()}
-        for earlier in self._opened:
-            if earlier.alive:
-                own[self.device.spec] = own[self.device.spec].with_worker(earlier.process.pid)
-        self._opened.append(worker)
+        own = OwnProcesses()
+        for earlier in self._workers:
+            if earlier.alive and earlier not in self._spare:
+                own.add(earlier.pid, self.device)
+        worker = self._spare.pop()
         startup, self.versions, self.busy = self.call(worker, None, self.device, self.allow_fill, own)
         self.startup = self.startup or startup
         return worker
 
     def call(self, worker: Worker, function: Callable[..., Any] | None, /, *arguments: Any, **keywords: Any) -> Any:
         """Return `function(gpu, ...)` from a worker. Without a function, the worker opens its GPU."""
-        types = set(map(type, [*arguments, *keywords.values()]))
-        simple = types <= SIMPLE_TYPES and getattr(function, "__module__", None) == GPU.__module__
         with suppress(OSError):  # a dead worker is reported below
-            send(worker.process.stdin, (function, arguments, keywords), simple)
+            send(worker.stdin, (function, arguments, keywords))
         return self._answer(worker)
 
     def lock(self, gpu: DeviceInfo) -> None:
@@ -201,18 +177,16 @@ class Session:
             self._check_limits()
             self.progress(0, "waiting for another run on this GPU")
 
-        holder = open_session(gpu)
-        if holder is self:
-            return
-        if holder:  # on the simulator too, so that a notebook written there also runs on a GPU
+        if not open_session(gpu):
+            if gpu.uuid:
+                self._held.enter_context(locked(gpu, waiting))
+            _holders[_key(gpu)] = self
+            self._held.callback(_holders.pop, _key(gpu))
+        if open_session(gpu) is not self:  # on the simulator too, so that a notebook written there also runs on a GPU
             raise InputError(
                 f"an open `with gpumemlab.gpu()` block holds {gpu.name}, and this needs the GPU to itself: "
                 "move it out of that block"
             )
-        if gpu.uuid:
-            self._locks.enter_context(locked(gpu, waiting))
-        _open_sessions[_key(gpu)] = self
-        self._locks.callback(_open_sessions.pop, _key(gpu))
 
     def alone(self) -> bool:
         """Return whether the last worker had the GPU to itself."""
@@ -221,33 +195,39 @@ class Session:
     def restart_clock(self) -> None:
         self._deadline = time.monotonic() + self.timeout
 
-    def _await_start(self, worker: Worker) -> None:
-        if not worker.started:
-            self._answer(worker)
-            worker.started = True
+    def take_output(self) -> str:
+        """Return what the workers have printed since the last time."""
+        self._output.seek(0)
+        content = self._output.read()
+        self._output.truncate(0)
+        return content.decode(errors="replace")
+
+    def _start(self, modules: list[str]) -> Worker:
+        # Without the user's allocator settings, what is measured is the GPU's and not this shell's.
+        variables = {name: text for name, text in child_environment().items() if not ALLOCATOR_SETTING.fullmatch(name)}
+        worker = Worker(
+            [sys.executable, "-Pu", "-m", "gpumemlab.device.worker_main", str(os.getpid()), *modules],
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=self._output,
+            env=variables | {"OPENBLAS_NUM_THREADS": "1", IN_WORKER: "1"},
+        )
+        self._workers.append(worker)
+        return worker
 
     def _answer(self, worker: Worker) -> Any:
         """Serve the worker until it has answered. If that is cut short, nobody can say what it did, so it is ended."""
         try:
-            kind, value = self._receive(worker)
-            while kind not in ("done", "failed"):
-                send(worker.process.stdin, self._serve(kind, value))
-                kind, value = self._receive(worker)
+            while isinstance(reply := self._receive(worker), Request):
+                send(worker.stdin, self._serve(*reply))
         except BaseException:
             worker.end()
             raise
-        if kind == "done":
-            return value
-        error, places, usable = value
-        if not usable:
+        if not isinstance(reply, Failure):
+            return reply
+        if not reply.context_works:
             worker.end()
-        if places and not isinstance(error, Skipped):
-            # Formatted here, because only this process has the source of a notebook's cells.
-            text = "In the worker process:\n" + "".join(traceback.format_list(places)).rstrip()
-            if type(error) is RunError:
-                raise RunError(f"{error}\n{text}")
-            error.add_note(text)
-        raise error
+        raise reply.error_with_traceback()
 
     def _serve(self, service: str, arguments: tuple[Any, ...]) -> Any:
         if service not in self.services:
@@ -257,30 +237,29 @@ class Session:
         except Explained as error:
             return error
 
-    def _receive(self, worker: Worker) -> tuple[str, Any]:
-        self._check_limits()
+    def _receive(self, worker: Worker) -> Any:
         self._awaited = worker
         try:
-            return receive(worker.process.stdout)
+            return receive(worker.stdout)
         except (EOFError, pickle.UnpicklingError):
-            self._check_limits()  # the watch may be what ended it
-            death = f"the worker process died with exit code {worker.process.wait()}."
-            output = worker.take_output().partition("Extension modules:")[0]  # with which faulthandler ends
+            death = f"the worker process died with exit code {worker.wait()}."
+            output = self.take_output().partition("Extension modules:")[0]  # with which faulthandler ends
             raise RunError(f"{death}\n{output[-OUTPUT_CHARACTERS:]}".strip()) from None
         finally:
             self._awaited = None
+            self._check_limits()  # if the watch ended the worker, this is the error to give
 
-    def _watch(self, ended: threading.Event) -> None:
+    def _watch(self, ended: Event) -> None:
         """End a worker that is awaited past the deadline or a cancel, as a read from its pipe has no timeout."""
         while not ended.wait(WATCH_SECONDS):
             try:
                 self._check_limits()
             except (Cancelled, TimedOut):
                 if worker := self._awaited:
-                    worker.end()
+                    worker.kill()
 
     def _check_limits(self) -> None:
         if self.cancel and self.cancel.is_set():
-            raise Cancelled
+            raise Cancelled from None
         if time.monotonic() > self._deadline:
-            raise TimedOut(f"the measurement timed out after {self.timeout:g} s")
+            raise TimedOut(f"the measurement timed out after {self.timeout:g} s") from None

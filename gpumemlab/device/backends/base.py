@@ -6,14 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from ...model.errors import Skipped
 from ...model.sizes import MiB
 from ..allocators import Allocator
 from ..devices import DeviceInfo
 
-Limit = Literal["heap", "stack"]
 MAX_ROUNDING = 32 * MiB  # the largest page that a small request may take
 SHARED_FRACTION = 4  # of a GPU that must not be filled, a measurement takes at most a quarter of what is free
 
@@ -38,7 +37,8 @@ class Backend(ABC):
     _headroom = 0  # what may be taken before free memory is read again, which is slow on a shared GPU
 
     def __init__(self, device: DeviceInfo, allow_fill: bool = False) -> None:
-        self.device, self.allow_fill = device, allow_fill
+        self.device = device
+        self.allow_fill = allow_fill
         self.versions: dict[str, str] = {}
         self.allocators: dict[type[Allocator], Allocator] = {}  # those with a model: a process has one of each
         self.peers: dict[int, Backend] = {}
@@ -56,10 +56,10 @@ class Backend(ABC):
         """Return a stream, which is the current one within a `with` block."""
 
     @abstractmethod
-    def limit(self, name: Limit) -> int: ...
+    def limit(self, name: str) -> int: ...
 
     @abstractmethod
-    def set_limit(self, name: Limit, size: int) -> None: ...
+    def set_limit(self, name: str, size: int) -> None: ...
 
     @abstractmethod
     def launch(self, calls_malloc: bool) -> None: ...
@@ -76,6 +76,16 @@ class Backend(ABC):
 
     @abstractmethod
     def open_peer(self, device: DeviceInfo) -> Backend: ...
+
+    def peer(self, device: DeviceInfo) -> Backend:
+        """Return the context on any GPU of the machine. A process makes one on each."""
+        self.peers[self.device.ordinal] = self
+        if device.ordinal not in self.peers:
+            self.ask_caller("lock", device)
+            peer = self.peers[device.ordinal] = self.open_peer(device)
+            peer.peers = self.peers
+            peer.ask_caller = self.ask_caller
+        return self.peers[device.ordinal]
 
     def select(self) -> None:  # noqa: B027
         """Make this GPU the current one."""

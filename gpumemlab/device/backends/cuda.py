@@ -8,7 +8,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from importlib import import_module
 from time import monotonic
 from typing import Any
@@ -19,11 +18,12 @@ from cupy.cuda import runtime
 
 from ...model.errors import OutOfMemory, Skipped
 from ...model.sizes import MiB
-from .. import nvml, sharing
+from .. import nvml
 from ..allocators import Allocator, is_out_of_memory
 from ..devices import DeviceInfo
-from .base import Backend, Limit, Startup
-from .heap_kernels import HeapKernels
+from ..sharing import DISPLAY, INTEGRATED, UNOWNED_BYTES, OwnProcesses
+from . import heap_kernels
+from .base import Backend, Startup
 
 LIMITS = {"stack": runtime.cudaLimitStackSize, "heap": runtime.cudaLimitMallocHeapSize}
 SPILL_MARGIN = 2 * MiB  # a request is rounded up to a page, which must not be the first one in host memory
@@ -31,8 +31,7 @@ WATCH_SECONDS = 0.5  # how often a run of allocations looks for a new process on
 
 
 class Cuda(Backend):
-    def __init__(self, device: DeviceInfo, allow_fill: bool, own: dict[str, sharing.OwnProcesses]) -> None:
-        """`own` has our other processes on each GPU of the machine."""
+    def __init__(self, device: DeviceInfo, allow_fill: bool, own: OwnProcesses) -> None:
         super().__init__(device, allow_fill)
         self._own = own
         self._streams: dict[int, Any] = defaultdict(lambda: cupy.cuda.Stream(non_blocking=True))
@@ -44,11 +43,13 @@ class Cuda(Backend):
         self._attributes = cupy.cuda.Device(device.ordinal).attributes
         on_windows = platform.system() == "Windows" or "microsoft" in platform.release().lower()
         self._spills = on_windows and not self._attributes.get("TccDriver")  # into host memory, instead of failing
-        self.busy = sharing.INTEGRATED if self._attributes.get("Integrated") else own[device.spec].why_shared(before)
+        self.busy = INTEGRATED if self._attributes.get("Integrated") else own.why_shared(device, before)
+        own.add(os.getpid(), device)
         context = None if before.free_bytes is None or self._spills else before.free_bytes - free
         others = before.used_bytes
-        if context and others and not before.processes and others <= sharing.UNOWNED_BYTES:
-            context, others = context + others, 0  # the driver's own, which is part of a first context's cost
+        if context and others and not before.processes and others <= UNOWNED_BYTES:
+            context += others  # the driver's own, which is part of a first context's cost
+            others = 0
         self.startup = Startup(total, free, before.reserved_bytes, context, others)
         version = runtime.driverGetVersion()
         self.versions = {"cuda": f"{version // 1000}.{version % 1000 // 10}", "cupy": cupy.__version__}
@@ -75,10 +76,10 @@ class Cuda(Backend):
             self.allocators[allocator] = allocator()
 
     def alone(self) -> bool:
-        own = self._own[self.device.spec].with_worker(os.getpid())
-        if not self.busy and own.strangers(nvml.usage(self.device.spec)):
+        if not self.busy and self._own.strangers(self.device, nvml.usage(self.device.spec)):
             self.busy = "another process has started to use it"
-        self._next_watch, self._headroom = monotonic() + WATCH_SECONDS, 0
+        self._next_watch = monotonic() + WATCH_SECONDS
+        self._headroom = 0
         return not self.busy
 
     def before_taking(self, size: int) -> None:
@@ -98,32 +99,28 @@ class Cuda(Backend):
     def stream(self, number: int) -> Any:
         return self._streams[number] if number else cupy.cuda.Stream.null
 
-    def limit(self, name: Limit) -> int:
+    def limit(self, name: str) -> int:
         return runtime.deviceGetLimit(LIMITS[name])
 
-    def set_limit(self, name: Limit, size: int) -> None:
+    def set_limit(self, name: str, size: int) -> None:
         threads = self._attributes["MultiProcessorCount"] * self._attributes["MaxThreadsPerMultiProcessor"]
         with self._taking(size if name == "heap" else (size - self.limit(name)) * threads):
             runtime.deviceSetLimit(LIMITS[name], size)
 
     def launch(self, calls_malloc: bool) -> None:
         if calls_malloc:
-            self.heap_kernels.launch_empty()
+            heap_kernels.launch("nothing")
         else:
             cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing")((1,), (1,), ())
             self.synchronize()
 
-    @cached_property
-    def heap_kernels(self) -> HeapKernels:
-        return HeapKernels()
-
     def heap_allocate(self, count: int, size: int, in_order: bool) -> list[int]:
         limit = self.limit("heap")
         with self._taking(0 if self.heap_exists else limit):
-            return self.heap_kernels.allocate(count, size, limit, in_order)
+            return heap_kernels.allocate(count, size, limit, in_order)
 
     def heap_free(self, addresses: list[int]) -> None:
-        self.heap_kernels.free(addresses)
+        heap_kernels.free(addresses)
 
     def plan_fft(self, length: int, batch: int, keep: bool) -> int:
         sizes = []
@@ -147,8 +144,8 @@ class Cuda(Backend):
         return sum(sizes)
 
     def open_peer(self, device: DeviceInfo) -> Backend:
-        reason = self._own[device.spec].why_shared(nvml.usage(device.spec))
-        if reason and reason != sharing.DISPLAY and not self.allow_fill:
+        reason = self._own.why_shared(device, nvml.usage(device.spec))
+        if reason and reason != DISPLAY and not self.allow_fill:
             raise Skipped(f"{reason}; set allow_fill to true to make a context there anyway")
         return Cuda(device, self.allow_fill, self._own)
 

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ...model.errors import OutOfMemory, Skipped
-from ...model.pool import DeviceMemory, Pool, build_pool
+from ...model.memory import DeviceMemory
+from ...model.pool import Pool, build_pool
 from ...model.profile import Profile, fft_key
 from ...model.sizes import GiB, round_up
 from ..allocators import ALLOCATORS, Allocator, Malloc
 from ..devices import DeviceInfo
-from .base import Backend, Limit, Startup
+from .base import Backend, Startup
 
 HOST_BYTES = 64 * GiB
 
@@ -26,7 +27,7 @@ class Simulator(Backend):
         self._profile = profile
         self._memory, self._host_memory = DeviceMemory(profile.regions()), DeviceMemory([HOST_BYTES])
         self._pools: dict[str, Pool] = {}
-        self._limits: dict[Limit, int] = {}
+        self._limits: dict[str, int] = {}
         self._module_loaded = False
         self._heap_blocks: set[int] = set()
         self._heap_block_size = 0
@@ -50,12 +51,12 @@ class Simulator(Backend):
         finally:
             self.current_stream = outer
 
-    def limit(self, name: Limit) -> int:
+    def limit(self, name: str) -> int:
         if name == "heap":
             return self._limits.get(name, self._profile.heap_rules().default_bytes)
         return self._limits.get(name, self._profile.launch_rules().default_stack_bytes)
 
-    def set_limit(self, name: Limit, size: int) -> None:
+    def set_limit(self, name: str, size: int) -> None:
         if name == "heap":
             self._limits[name] = self._profile.heap_rules().limit(size)
         else:

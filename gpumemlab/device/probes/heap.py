@@ -5,10 +5,10 @@ The first malloc freezes the limit, so each trial of one takes a fresh process.
 
 from __future__ import annotations
 
+from bisect import insort
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
-from typing import Any
 
 from ...model.errors import OutOfMemory, Skipped
 from ...model.heap import HeapRules
@@ -21,11 +21,12 @@ PROCESSES = 4  # the survey, the guess, its neighbour, and one for the heap's ov
 RUN_BLOCKS = 200  # enough to cross several chunks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Trial:
     limit: int
     failed: int  # threads
     cost: int | None  # None beside another process: a cost that is paid once cannot be read twice
+    module_bytes: int
 
 
 @dataclass
@@ -33,15 +34,16 @@ class HeapSurvey:
     default: Trial
     minimum_bytes: int
     step_bytes: int
+    trials: list[Trial]  # by limit, the default's among them
     capacities: dict[int, int]  # how many blocks of each size the default heap holds
-    rules: HeapRules | None = None
-    trials: list[Trial] = field(default_factory=list)  # the default's among them
-    least: Trial | None = None
     skipped: dict[str, str] = field(default_factory=dict)
+    rules: HeapRules | None = None
+    least: Trial | None = None
 
 
 def measure_heap(session: Session, threads: int, size: int, block_sizes: Iterable[int] = (16, 4096)) -> HeapSurvey:
     """Find the heap's rules, and the minimum limit at which `threads` threads each get `size` bytes."""
+    session.prepare(PROCESSES)
     survey = session.run(_survey, threads, size, sorted({*block_sizes, size}))
     try:
         survey.least = _minimum_limit(session, survey, threads, size)
@@ -52,8 +54,14 @@ def measure_heap(session: Session, threads: int, size: int, block_sizes: Iterabl
         survey.rules = None
     elif survey.rules:
         survey.rules = _with_overhead(session, survey.rules, survey.trials)
-    survey.trials.sort(key=lambda trial: trial.limit)
     return survey
+
+
+def least_heap(session: Session, size: int, threads: int) -> int:
+    survey = measure_heap(session, threads, size)
+    if not survey.least:
+        raise Skipped(survey.skipped["least limit"])
+    return survey.least.limit
 
 
 def first_use(gpu: GPU) -> tuple[int, int]:
@@ -69,30 +77,33 @@ def _addresses(gpu: GPU, size: int, count: int, in_order: bool = False) -> list[
     return sorted(block.address for block in blocks)
 
 
+def _trial(gpu: GPU, threads: int, size: int, limit: int) -> Trial:
+    limit = gpu.set_limit("heap", limit)
+    module, cost = first_use(gpu)
+    failed = threads - len(gpu.malloc_in_kernel(size, threads))
+    return Trial(limit, failed, cost if gpu.alone() else None, module)
+
+
 def _survey(gpu: GPU, threads: int, size: int, block_sizes: list[int]) -> HeapSurvey:
     limit = gpu.limit("heap")
     minimum = gpu.set_limit("heap", 1)
     step = gpu.set_limit("heap", minimum + 1) - minimum
-    gpu.set_limit("heap", limit)
-    module, cost = first_use(gpu)
-    alone = gpu.alone()
-    served = len(_addresses(gpu, size, threads))
+    default = _trial(gpu, threads, size, limit)
+    gpu.free_all()
     capacities = {}
     for done, block in enumerate(block_sizes):
         gpu.progress(done / len(block_sizes) / 2, f"filling the heap with blocks of {format_size(block)}")
         capacities[block] = len(_addresses(gpu, block, limit // block + 1))
-    default = Trial(limit, threads - served, cost if alone else None)
-    survey = HeapSurvey(default, minimum, step, capacities, trials=[default])
-    fields = {"default_bytes": limit, "minimum_bytes": minimum, "step_bytes": step, "module_bytes": max(0, module)}
+    survey = HeapSurvey(default, minimum, step, [default], capacities)
     try:
-        survey.rules = _fit_rules(gpu, fields, capacities)
+        survey.rules = _checked(_find_rules(gpu, survey), capacities)
     except Skipped as reason:
         survey.skipped["heap rules"] = str(reason)
     return survey
 
 
-def _fit_rules(gpu: GPU, fields: dict[str, Any], capacities: dict[int, int]) -> HeapRules:
-    """Return rules for the heap as it is set now, with their worst miss on the measured capacities."""
+def _find_rules(gpu: GPU, survey: HeapSurvey) -> HeapRules:
+    """Read the sizes of slots, chunks and headers from the distances between blocks."""
 
     def strides(size: int, count: int = 4) -> list[int]:
         return [after - before for before, after in pairwise(_addresses(gpu, size, count, in_order=True))] or [0]
@@ -104,41 +115,45 @@ def _fit_rules(gpu: GPU, fields: dict[str, Any], capacities: dict[int, int]) -> 
     if not slot or not 2 <= slots < RUN_BLOCKS or chunk < slot * slots:
         raise Skipped("this heap is not made of chunks of equal slots, so the profile cannot describe it")
     payload = largest(lambda size: min(strides(size)) <= slot, guess=slot, limit=slot)
-    rules = HeapRules(
-        **fields,
+    return HeapRules(
+        default_bytes=survey.default.limit,
+        minimum_bytes=survey.minimum_bytes,
+        step_bytes=survey.step_bytes,
+        module_bytes=max(0, survey.default.module_bytes),
         slot_bytes=slot,
         slots_per_chunk=slots,
         chunk_header_bytes=chunk - slot * slots,
         block_header_bytes=slot - payload,
     )
-    limit, smallest = rules.default_bytes, min(capacities)
+
+
+def _checked(rules: HeapRules, capacities: dict[int, int]) -> HeapRules:
+    """Return the rules with the slots that the heap keeps for itself, and their worst miss on the capacities."""
+    limit = rules.default_bytes
+    smallest = min(capacities)
     missing = rules.capacity(limit, smallest) - capacities[smallest]
-    if rules.stride(smallest) == slot and 0 < missing < slots:  # the heap keeps these for itself
+    if rules.stride(smallest) == rules.slot_bytes and 0 < missing < rules.slots_per_chunk:
         rules = rules.model_copy(update={"reserved_slots": missing})
     misses = [abs(rules.capacity(limit, size) - blocks) / max(blocks, 1) for size, blocks in capacities.items()]
     return rules.model_copy(update={"max_error": round(max(misses), 6)})
 
 
-def _trial(gpu: GPU, threads: int, size: int, limit: int) -> Trial:
-    limit = gpu.set_limit("heap", limit)
-    _, cost = first_use(gpu)
-    failed = threads - len(gpu.malloc_in_kernel(size, threads))
-    return Trial(limit, failed, cost if gpu.alone() else None)
-
-
 def _minimum_limit(session: Session, survey: HeapSurvey, threads: int, size: int) -> Trial:
     """Search for the largest limit that fails. With a right guess, that takes two trials."""
-    step, trials = survey.step_bytes, survey.trials
 
-    def trial(limit: int) -> Trial:
-        if limit not in [each.limit for each in trials]:
-            session.progress(1 - 1 / (len(trials) + 1), f"trying a heap of {format_size(limit)}")
-            trials.append(session.run(_trial, threads, size, limit))
-        return next(each for each in trials if each.limit == limit)
+    def is_too_small(limit: int) -> bool:
+        if limit < survey.minimum_bytes:
+            return True
+        trial = survey.default
+        if limit != trial.limit:
+            session.progress(1 - 1 / (len(survey.trials) + 1), f"trying a heap of {format_size(limit)}")
+            trial = session.run(_trial, threads, size, limit)
+            insort(survey.trials, trial)
+        return trial.failed > 0
 
     guess = survey.rules.minimum_limit(threads, size) if survey.rules else survey.default.limit
-    too_small = largest(lambda limit: limit < survey.minimum_bytes or trial(limit).failed > 0, guess, step=step)
-    return trial(too_small + step)
+    too_small = largest(is_too_small, guess, step=survey.step_bytes)
+    return next(trial for trial in survey.trials if trial.limit > too_small)
 
 
 def _with_overhead(session: Session, rules: HeapRules, trials: list[Trial]) -> HeapRules:

@@ -6,11 +6,11 @@ import random
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from operator import itemgetter
+from operator import attrgetter
 from typing import Any
 
 from ...model.errors import Disturbed, InputError, Skipped
-from ...model.pytorch import TORCH_EXPANDABLE
+from ...model.pytorch import TORCH
 from ...model.replay import replay
 from ...model.rules import Check, Rules
 from ...model.search import largest
@@ -44,10 +44,11 @@ def find_rules(gpu: GPU, allocator: Choice) -> Rules:
     """Of an allocator without a model, this finds only the granularity, the first page and whether it caches."""
     with gpu.scope(allocator, checked=False) as scope:
         scope.allocate(1)  # the first use may cost memory of its own
-    return retry_if_disturbed(gpu, lambda: _probe(gpu, allocator))
+    return retry_if_disturbed(gpu, _probe, gpu, allocator)
 
 
-def _cost(gpu: GPU, allocator: Choice, *sizes: int) -> int:
+def cost_of(gpu: GPU, allocator: Choice, *sizes: int) -> int:
+    """Return the fall in free memory for blocks of these sizes, which are freed again."""
     with gpu.scope(allocator) as scope:
         for size in sizes:
             scope.allocate(size)
@@ -70,7 +71,7 @@ def _plug_gaps(gpu: GPU, allocator: Choice) -> None:
 
 
 def _probe(gpu: GPU, allocator: Choice) -> Rules:
-    cost = partial(_cost, gpu, allocator)
+    cost = partial(cost_of, gpu, allocator)
     has_model = allocator_class(allocator).has_model
     if not cost(1):
         _plug_gaps(gpu, allocator if has_model else "malloc")  # the others take their memory from it
@@ -128,8 +129,12 @@ def _cache_rules(cost: Cost, granularity: int, page: int) -> dict[str, Any]:
     medium_page = cost(smallest_medium)
     if medium_page > page and cost(medium_page + 1) == 2 * medium_page:  # even the largest take medium pages
         # The border of the medium blocks then matters only to a pool's limit, and shows in no cost.
-        pages = {"medium_page_bytes": medium_page, "medium_max_bytes": TORCH_EXPANDABLE.medium_max_bytes}
-        return {"kind": "expandable", "shared_max_bytes": shared, **pages}
+        return {
+            "kind": "expandable",
+            "shared_max_bytes": shared,
+            "medium_page_bytes": medium_page,
+            "medium_max_bytes": TORCH.medium_max_bytes,
+        }
     large_granularity = cost(LARGE_PAGES * page + 1) - LARGE_PAGES * page
     found = {"kind": "cache", "shared_max_bytes": shared, "large_granule_bytes": large_granularity}
     if large_granularity > 0 and medium_page > round_up(smallest_medium, large_granularity):
@@ -147,7 +152,7 @@ def _passes_through(gpu: GPU, allocator: Choice) -> bool:
     """Return whether a pool takes from malloc just what it is asked for, leaving the rest of the page to others."""
     with gpu.scope(allocator) as scope:
         scope.allocate(1)
-        return not _cost(gpu, "malloc", 1)
+        return not cost_of(gpu, "malloc", 1)
 
 
 def _checked(gpu: GPU, allocator: str, allocators: dict[str, Rules]) -> Rules:
@@ -161,14 +166,13 @@ def _checked(gpu: GPU, allocator: str, allocators: dict[str, Rules]) -> Rules:
         with gpu.scope(allocator) as scope:
             return scope.play(trace)[1]
 
-    def check(ties: str) -> tuple[int, Rules]:
+    def checked(ties: str) -> Rules:
         candidate = rules.model_copy(update={"ties": ties})
         predicted = replay(trace, allocators | {allocator: candidate}, allocator).used
         error = max(abs(ours - real) for ours, real in zip(predicted, used, strict=True))
         outcome = Check(events=len(used), max_error_bytes=error, peak_error=max(predicted) / max(*used, 1) - 1)
-        return error, candidate.model_copy(update={"check": outcome})
+        return candidate.model_copy(update={"check": outcome})
 
     used = retry_if_disturbed(gpu, play, key=max if rules.caches else list)  # a cache's ties vary from run to run
-    candidates = [check(ties) for ties in dict.fromkeys([rules.ties, "address"])]
-    _, closest = min(candidates, key=itemgetter(0))
-    return closest
+    candidates = checked(rules.ties), checked("address")
+    return min(candidates, key=attrgetter("check.max_error_bytes"))
