@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import Any
 
 import gpumemlab
@@ -11,8 +10,6 @@ from ..model.errors import InputError
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from IPython.core.error import UsageError  # which IPython shows as one line
-
     def explain(line: str, cell: str) -> object:
         """Explain the error pasted below. Unlike a string, the cell may hold any quotes."""
         return gpumemlab.explain(f"{line}\n{cell}")
@@ -21,16 +18,12 @@ def load_ipython_extension(shell: Any) -> None:
         """Trace the cell's CuPy and PyTorch allocations. `%%gpumem NAME` keeps the recording in that variable."""
         name = line.strip()
         if name and not name.isidentifier():
-            raise UsageError(f"%%gpumem takes a variable's name, not {name!r}")
+            raise InputError(f"%%gpumem takes a variable's name, not {name!r}")
         # The empty line stands for the magic's own, so that line numbers are the cell's.
         source = "\n" + shell.transform_cell(cell)
         # Cached, so that the recording and any traceback can quote its lines.
         code = compile(source, shell.compile.cache(source), "exec")
-        with ExitStack() as stack:
-            try:
-                recording = stack.enter_context(gpumemlab.record())
-            except InputError as error:
-                raise UsageError(str(error)) from None
+        with gpumemlab.record() as recording:
             if name:
                 shell.user_ns[name] = recording
             exec(code, shell.user_global_ns, shell.user_ns)

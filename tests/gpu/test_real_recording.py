@@ -20,7 +20,7 @@ def check(allocator, cost_bytes):
         job()
     assert cupy.cuda.get_allocator() == before and not recording.trace.unfreed
     assert set(recording.trace.allocators) == {allocator} and recording.peak_bytes == 80 * MiB
-    assert [(line["where"], line["held_bytes"]) for line in recording.lines] == [("<string>:7", 50 * MiB), ("<string>:6", 30 * MiB)]
+    assert [(line["where"], line["allocated_bytes"]) for line in recording.lines] == [("<string>:7", 50 * MiB), ("<string>:6", 30 * MiB)]
     assert gpumemlab.cost(recording, device="sim:h100").peak_bytes == cost_bytes
 
     with gpumemlab.record() as recording:

@@ -6,7 +6,7 @@ import os
 import shlex
 import signal
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,25 +24,21 @@ from ..analyse.sources import Source, from_snapshot
 from .events import Process
 from .recording import WRAPPED, from_cupy, is_snapshot_name, save
 
+NO_CUDA = "never used CUDA (unless through sudo, ssh, a container or a profiler, which hide it), so there is no trace."
 NO_MEMORY = "started CUDA but allocated no GPU memory, so it has no trace."
-# The shared library through which each pool allocates. A process that used both is saved as PyTorch's.
-POOL_MODULES = {"torch": "/libc10_cuda.so", "cupy": "/cupy/cuda/memory."}
+# The shared libraries through which the pools allocate.
+TORCH_MODULE = "/libc10_cuda.so"
+CUPY_MODULE = "/cupy/cuda/memory."
 
 
 @dataclass(repr=False)
 class Traced(Answer):
     """What `trace` says when the program has ended."""
 
-    program: str
-    return_code: int  # negative for a signal
-    files: list[Path] = field(default_factory=list)  # one for each process that used a GPU, the largest first
-    analysis: Analysis | None = None  # what `cost` says of those files
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def exit_code(self) -> int:
-        """As a shell reports it."""
-        return self.return_code if self.return_code >= 0 else 128 - self.return_code
+    exit_code: int  # as a shell reports it
+    files: list[Path]  # one for each process that used a GPU, the largest first
+    analysis: Analysis | None  # what `cost` says of those files
+    notes: list[str]
 
     def caveats(self) -> list[str]:
         return self.notes
@@ -54,91 +50,94 @@ class Traced(Answer):
         return f"{self.analysis!r}\n\n{super().__repr__()}" if self.analysis else super().__repr__()
 
 
-@paused_collector()
-def conclude(program: str, return_code: int, folder: Path, path: Path, may_replace: bool, steps: int | None) -> Traced:
-    """The largest process is saved at `path`, and the others beside it."""
-    traced = Traced(program, return_code)
-    if return_code < 0:
-        traced.notes.append(f"{program} was ended by signal {-return_code} ({signal.strsignal(-return_code)}).")
-    recorded = sorted(map(Recorded, folder.glob("[0-9]*-[0-9]*.events")), key=Recorded.size, reverse=True)
-    _save(traced, recorded, folder, path, may_replace)
-    sources = [source for each in recorded for source in each.sources]
-    if sources:
-        traced.analysis = _cost(sources, traced.notes)
-    elif not recorded:
-        hidden = "unless through sudo, ssh, a container or a profiler, which hide it"
-        traced.notes.append(f"{program} never used CUDA ({hidden}), so there is no trace.")
-    if steps and not any(source.trace.steps for source in sources):
-        traced.notes.append("No step of a PyTorch optimizer was recorded on a GPU.")
-    return traced
-
-
-class Recorded:
+class Recorded(Process):
     """One process. Its sources are what happened inside its pool if that was recorded, and else the driver's calls."""
 
     def __init__(self, events: Path) -> None:
         pid = events.stem.partition("-")[0]
-        library = next((name for name in POOL_MODULES if events.with_name(f"{pid}.{name}").exists()), "")
-        pool: Any = load_pickle(events.with_name(f"{pid}.{library}")) if library else None
-        self.process = process = Process(events, POOL_MODULES.get(library))
-        self.snapshot = pool if library == "torch" else None
-        if self.snapshot:
-            self.sources = from_snapshot(self.snapshot, process.name)
-        elif library:
-            history, starts_mid_run = pool
-            self.sources = from_cupy(history, process.name)
+        torch_file, cupy_file = events.with_name(f"{pid}.torch"), events.with_name(f"{pid}.cupy")
+        self.snapshot: Any = None
+        if torch_file.exists():  # also where the process used both
+            super().__init__(events, pid, TORCH_MODULE)
+            self.snapshot = load_pickle(torch_file)
+            self.sources = from_snapshot(self.snapshot, self.name)
+        elif cupy_file.exists():
+            super().__init__(events, pid, CUPY_MODULE)
+            history, starts_mid_run = load_pickle(cupy_file)
+            self.sources = from_cupy(history, self.name)
             if starts_mid_run:
-                process.problem = WRAPPED
+                self.problem = WRAPPED
         else:
+            super().__init__(events, pid)
             self.sources = []
+
         in_a_pool = {source.gpu for source in self.sources}
-        for gpu in sorted({*process.by_gpu, *process.ledgers} - in_a_pool):
-            self.sources.append(Source(process.by_gpu[gpu], process.name, gpu))
+        for gpu in sorted(self.ledgers.keys() - in_a_pool):
+            self.sources.append(Source(self.ledgers[gpu].trace, self.name, gpu))
         for source in self.sources:
             gpu = int(source.gpu)
-            source.trace.account = process.account(gpu)
+            source.trace.account = self.account(gpu)
             if self.snapshot:  # which needs no GPU's rules
                 self.snapshot.setdefault(ACCOUNT_KEY, {})[gpu] = list(map(list, source.trace.account))
             else:
-                source.trace.device = process.uuids.get(gpu, "auto")
+                source.trace.device = self.uuids.get(gpu, "auto")
 
     def size(self) -> int:
         return sum(sum(source.trace.sizes) for source in self.sources)
 
 
-def _save(traced: Traced, recorded: list[Recorded], folder: Path, wanted: Path, may_replace: bool) -> None:
-    unfinished = []
-    for each in recorded:
-        process = each.process
-        traced.notes += process.notes
-        if process.still_runs():
-            unfinished.append(f"{process.name} still runs.")
-        if not each.sources:
-            if process.problem or not recorded[0].sources:  # torchrun itself starts CUDA
-                traced.notes.append(f"{process.name} {process.problem or NO_MEMORY}")
+@paused_collector()
+def conclude(program: str, return_code: int, folder: Path, path: Path, steps: int | None) -> Traced:
+    """The largest process is saved at `path`, and the others beside it."""
+    notes = []
+    if return_code < 0:
+        number = -return_code
+        notes.append(f"{program} was ended by signal {number} ({signal.strsignal(number)}).")
+        return_code = 128 + number
+    processes = sorted(map(Recorded, folder.glob("[0-9]*-[0-9]*.events")), key=Recorded.size, reverse=True)
+    if not processes:
+        notes.append(f"{program} {NO_CUDA}")
+    files = _save(processes, folder, path, notes)
+    sources = [source for process in processes for source in process.sources]
+    if steps and not any(source.trace.steps for source in sources):
+        notes.append("No step of a PyTorch optimizer was recorded on a GPU.")
+    return Traced(return_code, files, _cost(sources, notes) if sources else None, notes)
+
+
+def _save(processes: list[Recorded], folder: Path, wanted: Path, notes: list[str]) -> list[Path]:
+    """Writes a file for each process, and removes the events unless they are still needed."""
+    files: list[Path] = []
+    unfinished = [f"{process.name} still runs." for process in processes if process.still_runs]
+    for process in processes:
+        if module := process.stacks.without_lines:
+            notes.append(f"To see files and lines in {module}, build with -g, and have binutils installed.")
+        if not process.sources:
+            if process.problem or not files:  # torchrun itself starts CUDA
+                notes.append(f"{process.name} {process.problem or NO_MEMORY}")
             continue
-        path = wanted.with_suffix(".csv") if is_snapshot_name(wanted) and not each.snapshot else wanted
-        is_available = not os.path.lexists(path) or (may_replace and path == wanted)
-        if traced.files or not is_available:
+        path = wanted.with_suffix(".csv") if is_snapshot_name(wanted) and not process.snapshot else wanted
+        if files or (path != wanted and os.path.lexists(path)):  # only `wanted` is known to be replaceable
             path = path.with_stem(new_name(f"{path.stem}-{process.pid}"))
         try:
-            save(path, each.sources, each.snapshot)
+            save(path, process.sources, process.snapshot)
         except OSError as error:
             unfinished.append(f"Cannot write {path}: {error.strerror}.")
-        else:
-            traced.files.append(path)
-            traced.notes.append(f"The trace of {process.name} is in {path}.")
-            if each.snapshot and not is_snapshot_name(path):
-                traced.notes.append("A CSV lacks PyTorch's stacks and settings: to keep them, name a .pickle file.")
+            continue
+        files.append(path)
+        notes.append(f"The trace of {process.name} is in {path}.")
+        if process.snapshot and not is_snapshot_name(path):
+            notes.append("A CSV lacks PyTorch's stacks and settings: to keep them, name a .pickle file.")
+
     if unfinished:
-        again = shlex.join(["gpumemlab", "trace", "--", str(folder)])
-        traced.notes += [*unfinished, f"The events are kept. To read them later, run: {again}"]
-        return
+        again = f"gpumemlab trace -- {shlex.quote(str(folder))}"
+        notes += [*unfinished, f"The events are kept. To read them later, run: {again}"]
+        return files
     with suppress(OSError):  # only what was read: a process may have started since, or the user put files here
-        for each in recorded:
-            for path in folder.glob(f"{each.process.pid}[.-]*"):
+        for process in processes:
+            for path in folder.glob(f"{process.pid}[.-]*"):
                 path.unlink()
         folder.rmdir()
+    return files
 
 
 def _cost(sources: list[Source], notes: list[str]) -> Analysis:
@@ -147,7 +146,4 @@ def _cost(sources: list[Source], notes: list[str]) -> Analysis:
         return cost(sources)
     except (InputError, RunError, OutOfMemory) as error:
         notes.append(f"The prediction is by the rules of {REFERENCE}, not this GPU's own: {error}.")
-        for source in sources:
-            if source.trace.device:
-                source.trace.device = REFERENCE
-        return cost(sources)
+        return cost(sources, device=REFERENCE)

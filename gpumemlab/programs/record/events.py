@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 from ...model.sizes import format_size
-from ...model.trace import MAX_EVENTS, AccountRow, Trace
+from ...model.trace import MAX_EVENTS, AccountRow
 from .ledger import Ledger
-from .lines import Lines, kernel_name
+from .lines import Stacks, kernel_name
 
 # As in cuda.h.
 MANAGED_TYPE, DEVICE, LOCALITY_DOMAIN = "2", "1", "6"
@@ -34,48 +34,62 @@ PROBLEMS = {
 
 @dataclass(slots=True)
 class Block:
-    gpu: int
-    number: int
-    cause: str  # empty for managed memory, which is on the GPU only while it is used there
+    ledger: Ledger
+    number: int  # in the ledger's trace
+    cause: str
+    where: str
+    billed_bytes: int
     context: str  # the one whose end frees it, if any does
     references: int = 1  # memory from cuMemCreate lasts while it has a handle or a mapping
+
+    def unbill(self) -> None:
+        self.ledger.free(self.cause, self.where, self.billed_bytes)
+        self.billed_bytes = 0
+
+    def let_go(self) -> None:
+        self.references -= 1
+        if self.references == 0:
+            self.unbill()
+            self.ledger.trace.free(self.number)
+
+
+def _is_locked(file: TextIO) -> bool:
+    """The recorder locks its file for as long as its process lives."""
+    try:
+        os.lockf(file.fileno(), os.F_TEST, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError | BlockingIOError)  # others: this disk has no locks
+    return False
 
 
 class Process:
     """Reads the file. Each line is given to the method `_on_KIND`, with its fields as text."""
 
-    def __init__(self, path: Path, pool_module: str | None = None) -> None:
+    def __init__(self, path: Path, pid: str, pool_module: str = "") -> None:
         """What is allocated through the shared library `pool_module` belongs to a pool that was recorded too."""
-        self.path = path
-        self.pid = path.stem.partition("-")[0]
-        self.name = f"Process {self.pid}"
-        self.by_gpu: dict[int, Trace] = defaultdict(Trace)
-        self.uuids: dict[int, str] = {}
+        self.pid = pid
+        self.name = f"Process {pid}"
         self.problem = PROBLEMS[""]
-        self.notes: list[str] = []
+        self.ledgers: dict[int, Ledger] = defaultdict(Ledger)  # by GPU
+        self.uuids: dict[int, str] = {}
 
-        self.ledgers: dict[int, Ledger] = defaultdict(Ledger)
         self._streams = dict.fromkeys(DEFAULT_STREAMS, 0)
         self._pools: dict[str, tuple[str, int | None]] = {}
         self._blocks: dict[str, Block] = {}  # by address
         self._handles: dict[str, Block] = {}
         self._mappings: dict[int, Block] = {}
-        self._orphans: list[Block] = []  # those whose context has ended
+        self._orphans: list[str] = []  # the addresses whose context has ended
         self._pool_module = pool_module
 
-        self._name_stacks()
-        for kind, *fields in self._lines():
-            if handle := getattr(self, f"_on_{kind}", None):
-                handle(*fields)
-
-    def still_runs(self) -> bool:
-        """The recorder locks its file for as long as its process lives."""
-        with self.path.open("rb") as file:
-            try:
-                os.lockf(file.fileno(), os.F_TEST, 0)
-            except OSError as error:
-                return isinstance(error, PermissionError | BlockingIOError)  # others: this disk has no locks
-        return False
+        with path.open(encoding="utf-8", errors="replace", newline="\n") as file:
+            self.still_runs = _is_locked(file)  # asked first, as it may write more before it ends
+            self.stacks = Stacks(file)
+            file.seek(0)
+            for line in file:
+                kind, *fields = line[:-1].split("\t")
+                handle = getattr(self, f"_on_{kind}", None)
+                if handle and line.endswith("\n"):  # a kill may have cut the last
+                    handle(*fields)
 
     def account(self, gpu: int) -> list[AccountRow]:
         """The rows to store with that GPU's trace."""
@@ -83,32 +97,9 @@ class Process:
         sentences = {"failure": ledger.failure, "partial": self.problem and f"{self.name} {self.problem}"}
         return ledger.rows() + [AccountRow(kind, 0, sentence) for kind, sentence in sentences.items() if sentence]
 
-    def _lines(self, *kinds: str) -> Iterator[list[str]]:
-        with self.path.open(encoding="utf-8", errors="replace", newline="\n") as file:
-            for line in file:
-                if line.startswith(kinds or "") and line.endswith("\n"):  # a kill may have cut the last
-                    yield line[:-1].split("\t")
-
-    def _name_stacks(self) -> None:
-        native, python = {}, {}
-        for kind, stack, *fields in self._lines("native", "python"):
-            if kind == "native":
-                native[stack] = list(zip(fields[::2], map(int, fields[1::2]), strict=True))
-            else:
-                python[stack] = list(zip(fields[::3], fields[1::3], fields[2::3], strict=True))
-        lines = Lines(native.values())
-        self._where = defaultdict(str)
-        self._in_pool = set()
-        for stack, addresses in native.items():
-            self._where[stack] = lines.where(addresses, python.get(stack, ()))
-            if self._pool_module and any(self._pool_module in module for module, _ in addresses):
-                self._in_pool.add(stack)
-        if lines.without_lines:
-            modules = ", ".join(sorted(lines.without_lines))
-            self.notes.append(f"To see files and lines in {modules}, build with -g, and have binutils installed.")
-
     def _place(self, stack: str, kernel: str) -> str:
-        return f"{kernel_name(kernel)} at {self._where[stack]}" if kernel else self._where[stack]
+        where = self.stacks.where(stack)
+        return f"{kernel_name(kernel)} at {where}" if kernel else where
 
     def _on_state(self, state: str) -> None:
         self.problem = PROBLEMS[state.strip()]
@@ -149,80 +140,67 @@ class Process:
         allocator, gpu = self._resolve(allocator, current_gpu, pool)
         if gpu is None or size == "0":
             return
-        self._free_orphans()
-        trace, where = self.by_gpu[gpu], self._where[stack]
-        cause = "pool" if stack in self._in_pool else "allocations"
-        if allocator == "managed":
-            cause = ""
+        # These wait until the program allocates again, so that a cudaDeviceReset at its end hides no leak.
+        while self._orphans:
+            self._on_free(self._orphans.pop())
+        ledger, where = self.ledgers[gpu], self.stacks.where(stack)
+        in_pool = self._pool_module and self._pool_module in self.stacks.native[stack]
+        cause = "pool" if in_pool else "allocations"
+        billed_bytes = 0 if allocator == "managed" else int(size)  # which is on the GPU only while it is used there
         outlives_context = pool != NO_POOL or allocator == "async"
-        block = Block(gpu, len(trace.ids), cause, "" if outlives_context else context)
+        block = Block(ledger, len(ledger.trace.ids), cause, where, billed_bytes, "" if outlives_context else context)
         if allocator == "virtual":
             self._handles[address] = block
         else:
             self._on_free(address)  # a CUDA graph frees blocks without a call that the recorder sees
             self._blocks[address] = block
-        trace.allocate(block.number, int(size), where, allocator, self._stream(stream))
-        if cause:
-            self.ledgers[gpu].allocate(cause, where, int(size))
+        ledger.trace.allocate(block.number, int(size), where, allocator, self._stream(stream))
+        ledger.allocate(cause, where, billed_bytes)
 
     def _on_failed(
         self, allocator: str, current_gpu: str, pool: str, size: str, stream: str, stack: str, free: str
     ) -> None:
         allocator, gpu = self._resolve(allocator, current_gpu, pool)
-        where = self._where[stack]
-        if gpu is not None:
-            free_bytes = None if free == UNKNOWN else int(free)
-            self.by_gpu[gpu].fail(int(size), where, allocator, self._stream(stream), free_bytes)
-            if self._pool_module and stack not in self._in_pool:
-                self.ledgers[gpu].failure = f"Out of memory outside the pool, for {format_size(int(size))} at {where}."
+        if gpu is None:
+            return
+        ledger, where = self.ledgers[gpu], self.stacks.where(stack)
+        ledger.trace.fail(int(size), where, allocator, self._stream(stream), None if free == UNKNOWN else int(free))
+        if self._pool_module and self._pool_module not in self.stacks.native[stack]:
+            ledger.failure = f"Out of memory outside the pool, for {format_size(int(size))} at {where}."
 
     def _on_failed_call(self, gpu: str, call: str, stack: str, kernel: str) -> None:
         self.ledgers[int(gpu)].failure = f"Out of memory in {call}: {self._place(stack, kernel)}."
 
     def _on_free(self, address: str) -> None:
         """Ignores the null pointer, a second free and another process's memory."""
-        self._let_go(self._blocks.pop(address, None))
+        if block := self._blocks.pop(address, None):
+            block.let_go()
 
     def _on_release(self, handle: str) -> None:
-        self._let_go(self._handles.get(handle))
+        if block := self._handles.get(handle):
+            block.let_go()
 
     def _on_retain(self, handle: str) -> None:
-        if handle in self._handles:
-            self._handles[handle].references += 1
+        if block := self._handles.get(handle):
+            block.references += 1
 
     def _on_map(self, address: str, handle: str) -> None:
         """Handles that were imported, or are of the host's memory, are unknown here."""
-        if handle in self._handles:
-            self._on_retain(handle)
-            self._mappings[int(address)] = self._handles[handle]
+        if block := self._handles.get(handle):
+            block.references += 1
+            self._mappings[int(address)] = block
 
     def _on_unmap(self, address: str, size: str) -> None:
         unmapped = range(int(address), int(address) + int(size))
-        for start in [start for start in self._mappings if start in unmapped]:
-            self._let_go(self._mappings.pop(start))
+        for start in list(self._mappings):
+            if start in unmapped:
+                self._mappings.pop(start).let_go()
 
     def _on_context_ends(self, context: str) -> None:
-        for address in [address for address, block in self._blocks.items() if block.context == context]:
-            self._orphans.append(self._blocks.pop(address))
-            self._unbill(self._orphans[-1])
-
-    def _free_orphans(self) -> None:
-        """This waits until the program allocates again, so that a cudaDeviceReset at its end hides no leak."""
-        while self._orphans:
-            block = self._orphans.pop()
-            self.by_gpu[block.gpu].free(block.number)
-
-    def _let_go(self, block: Block | None) -> None:
-        if block:
-            block.references -= 1
-            if block.references == 0:
-                self._unbill(block)
-                self.by_gpu[block.gpu].free(block.number)
-
-    def _unbill(self, block: Block) -> None:
-        trace = self.by_gpu[block.gpu]
-        if block.cause:
-            self.ledgers[block.gpu].free(block.cause, trace.where[block.number], trace.sizes[block.number])
+        for address, block in self._blocks.items():
+            if block.context == context:
+                block.unbill()
+                self._orphans.append(address)
 
     def _stream(self, handle: str) -> int:
         """Streams are numbered from 1 as they appear."""

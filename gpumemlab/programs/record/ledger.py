@@ -7,7 +7,7 @@ from collections import Counter
 from functools import cache
 from itertools import chain
 
-from ...model.trace import AccountRow
+from ...model.trace import AccountRow, Trace
 
 # By the driver call after which the change was measured. recorder.c names two moments inside calls in lower case.
 CAUSES = {
@@ -31,12 +31,13 @@ def cause_of(call: str) -> str:
 
 
 class Ledger:
-    """The account of one process on one GPU. Its parts always add up to the process's measured memory.
+    """The trace and the account of one process on one GPU. The account always adds up to the measured memory.
 
     All that an allocation takes is first billed as waste, and the bytes that it asked for are then moved out of that.
     """
 
     def __init__(self) -> None:
+        self.trace = Trace()
         self.failure = ""  # a sentence on the last out-of-memory error that the trace will not show
         self._parts: Counter[Part] = Counter()
         self._used = self._requested = 0
@@ -86,17 +87,20 @@ class Ledger:
         """The account at the peak, unless the measurements do not even cover what was allocated."""
         used, requested = self._peak
         if not used or used < requested:
-            return [AccountRow("unmeasured", 0, "")]
-        waste = Counter({where: size for (cause, where), size in self._at_peak.items() if cause == "waste"})
-        rows = [AccountRow(cause, size, where) for (cause, where), size in self._at_peak.items() if cause != "waste"]
+            return [AccountRow("unmeasured", 0)]
+        rows, waste = [], Counter[str]()
+        for (cause, where), size in self._at_peak.items():
+            if cause == "waste":
+                waste[where] = size
+            elif size:
+                rows.append(AccountRow(cause, size, where))
         # Lines share pages, so only the sum is exact. It is negative if a page was billed to another call.
         total = waste.total()
         if total > 0:
-            [(worst_line, _)] = waste.most_common(1)
-            rows.append(AccountRow("waste", total, worst_line))
-        else:
-            rows.append(AccountRow("unexplained", total, ""))
-        return [row for row in rows if row.size]
+            rows.append(AccountRow("waste", total, max(waste, key=waste.__getitem__)))
+        elif total:
+            rows.append(AccountRow("unexplained", total))
+        return rows
 
     def _move(self, size: int, source: Part, target: Part) -> None:
         self._parts[source] -= size

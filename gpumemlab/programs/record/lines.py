@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 import subprocess
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cache
+from itertools import zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,49 +31,78 @@ _LIBRARY_FUNCTION = re.compile(
 )
 _LIBRARY_HEADER = re.compile(r"/include/(c\+\+|cccl|thrust|cub|cuda/std|rmm|crt)/|/cuda_runtime\.h$")
 _CUDA_ENTRY = re.compile(r"(cuda|cufft|cublas|cusparse|cusolver|curand|cudnn|nccl)[A-Z]\w*$")
+_UNKNOWN_RECORD = "??\n??:0\n"  # what addr2line says of an address that it does not know
 _INNERMOST_BRACKETS = re.compile(r"<[^<>]*>|\([^()]*\)|\[[^\[\]]*\]")
 
-Address = tuple[str, int]  # a program or shared library, and a return address as an offset in it
+# As recorder.c writes a stack's frames, innermost first.
+_STACK = re.compile(r"(native|python)\t(\d+)(.*)\n")
+_ADDRESS = re.compile(r"\t([^\t]*)\t(\d+)")
+_PYTHON_FRAME = re.compile(r"\t([^\t]*)\t(-?\d+)\t([^\t]*)")
+
+Address = tuple[str, str]  # a program or shared library, and a return address as an offset in it
 
 
 class Call(NamedTuple):
     """One frame, real or inlined. The function is empty in a stripped module, and the line is 0 without -g."""
 
     module: str
-    function: str = ""
-    file: str = ""
-    line: int = 0
+    function: str
+    file: str
+    line: int
 
     def in_library(self) -> bool:
+        if _LIBRARY_HEADER.search(self.file):
+            return True
         if self.line and self.function.startswith("std::"):  # an inlined lambda gets the name of what calls it
-            return bool(_LIBRARY_HEADER.search(self.file))
-        return bool(_LIBRARY_FUNCTION.match(self.function) or _LIBRARY_HEADER.search(self.file))
+            return False
+        return bool(_LIBRARY_FUNCTION.match(self.function))
 
 
-class Lines:
-    """Looks up the addresses of many stacks, with one run of addr2line for each module."""
+class Stacks:
+    """The stacks in a process's events, by number. It runs addr2line once for each module."""
 
-    def __init__(self, stacks: Iterable[list[Address]]) -> None:
+    def __init__(self, lines: Iterable[str]) -> None:
+        self.native: dict[str, str] = defaultdict(str)  # as written
+        self._python: dict[str, str] = defaultdict(str)
         offsets = defaultdict(set)
-        for stack in stacks:
-            for module, offset in stack:
-                offsets[module].add(offset)
+        for match in filter(None, map(_STACK.match, lines)):
+            kind, number, written = match.groups()
+            if kind == "python":
+                self._python[number] = written
+            else:
+                self.native[number] = written
+                for module, offset in _ADDRESS.findall(written):
+                    offsets[module].add(offset)
         self._calls: dict[Address, list[Call]] = {}
         for module, wanted in offsets.items():
             if not _LIBRARY_MODULE.search(module):
-                self._calls |= _look_up(module, list(wanted))
-        self.without_lines: set[str] = set()  # the user's modules that were blamed, and have no debug information
+                self._look_up(module, wanted)
+        self.where = cache(self._where)
+        self.without_lines = ""  # a module of the user's that was blamed, and has no debug information
 
-    def where(self, native: list[Address], python: Sequence[tuple[str, str, str]]) -> str:
-        """Both stacks are listed innermost first."""
+    def _look_up(self, module: str, offsets: set[str]) -> None:
+        """Finds each address's calls, innermost first: there are several where functions were inlined."""
+        # A return address is just past its call, and may be on the next line.
+        question = "\n".join(hex(int(offset) - 1) for offset in offsets)
+        tool = os.environ.get("ADDR2LINE", "addr2line")  # which conda's binutils sets, as it does CXXFILT
+        answer = _ask(question, tool, "--addresses", "--functions", "--inlines", "--demangle", "-e", module)
+        _, *records = re.split(r"(?m)^0x[0-9a-f]+\n", answer)
+        for offset, record in zip_longest(offsets, records, fillvalue=_UNKNOWN_RECORD):
+            rows = re.findall(r"(.*)\n(.*):(\d*).*\n", record)
+            calls = [Call(module, function_name(name), file, int(line or 0)) for name, file, line in rows]
+            self._calls[module, offset] = calls
+
+    def _where(self, number: str) -> str:
+        native = _ADDRESS.findall(self.native[number])
+        python = _PYTHON_FRAME.findall(self._python[number])
         call = self._user_call(native)
         if call and call.line:
             return frames.place(call.file, call.line)
         if python:
             return frames.user_line(python_frames(python))
         if call:
-            self.without_lines.add(Path(call.module).name)
-            return call.function or Path(call.module).name
+            self.without_lines = Path(call.module).name
+            return call.function or self.without_lines
         # This thread runs none of the user's code.
         return next((Path(module).name for module, _ in native if not _DRIVER_MODULE.search(module)), "")
 
@@ -97,30 +126,19 @@ def python_frames(stack: Iterable[tuple[str, int | str, str]]) -> list[frames.Fr
     return [{"filename": file, "line": int(line), "name": name} for file, line, name in stack]
 
 
-def _look_up(module: str, offsets: list[int]) -> dict[Address, list[Call]]:
-    """Each address's calls, innermost first: there are several where functions were inlined."""
-    found = {(module, offset): [Call(module)] for offset in offsets}
-    # A return address is just past its call, and may be on the next line.
-    question = "\n".join(hex(offset - 1) for offset in offsets)
-    answer = _ask_binutils("addr2line", question, "--addresses", "--functions", "--inlines", "--demangle", "-e", module)
-    _, *records = re.split(r"^0x[0-9a-f]+\n", answer, flags=re.MULTILINE)
-    for offset, record in zip(offsets, records, strict=False):
-        rows = re.findall(r"(.*)\n(.*):(\d*).*\n", record)
-        found[module, offset] = [Call(module, function_name(name), file, int(line or 0)) for name, file, line in rows]
-    return found
-
-
 @cache
 def kernel_name(symbol: str) -> str:
     """Its name without namespaces and arguments. Without binutils it stays mangled."""
-    return function_name(_ask_binutils("c++filt", symbol)).rpartition("::")[2] or symbol
+    signature = _ask(symbol, os.environ.get("CXXFILT", "c++filt"))
+    return function_name(signature).rpartition("::")[2] or symbol
 
 
-def _ask_binutils(tool: str, question: str, *options: str) -> str:
-    path = shutil.which(os.environ.get(tool.upper().replace("+", "X"), tool))  # conda's sets ADDR2LINE and CXXFILT
-    if not path:
+def _ask(question: str, *command: str) -> str:
+    """What the command prints, or nothing if it is not installed."""
+    try:
+        return subprocess.run(command, input=question, capture_output=True, errors="replace").stdout
+    except OSError:
         return ""
-    return subprocess.run([path, *options], input=question, capture_output=True, text=True, errors="replace").stdout
 
 
 def function_name(signature: str) -> str:

@@ -6,7 +6,7 @@ import linecache
 import pickle
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
@@ -21,7 +21,7 @@ from ...plots.answer import Answer, Row, Table
 from ...plots.markup import Html
 from ...results.files import write_file
 from ..analyse.page import plot_timeline
-from ..analyse.readers.frames import Frame, blamed_frame, user_line
+from ..analyse.readers.frames import blamed_frame, user_line
 from ..analyse.readers.traces import write_traces
 from ..analyse.sources import Source, from_snapshot
 from .injected.gpumemlab_pools import CupyHistory, TorchHistory
@@ -30,7 +30,7 @@ from .lines import python_frames
 if TYPE_CHECKING:
     from ...plots.style import Picture
 
-LIBRARIES = {"cupy": "CuPy", "torch": "PyTorch"}
+LIBRARIES = "cupy", "torch"
 SOURCE_COLUMNS = 100
 MOST_EVENTS = 3_000_000
 NEXT_STEP = "gpumemlab.cost and gpumemlab.explain take this recording."
@@ -40,12 +40,12 @@ WRAPPED = "made too many allocations to keep, so the pool's history covers only 
 class Recording(Answer):
     """What was allocated from `with` to its end. Of several GPUs or libraries, it shows the fullest."""
 
-    def __init__(self, quiet: bool = False) -> None:
+    def __init__(self, quiet: bool) -> None:
         self.quiet = quiet
         self.notes: list[str] = []
         self._has_ended = False
         self._sources: list[Source] = []  # those that ran out of memory come first, and then the fullest
-        self._stacks: list[Sequence[Frame]] = []
+        self._cupy_stacks: Iterable[Any] = ()
         self._snapshot: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
@@ -67,14 +67,13 @@ class Recording(Answer):
         self._watches.close()
         self._has_ended = True
         self._sources.sort(key=lambda source: (not source.trace.failures, -source.usage.peak_bytes))
-        for name, library in LIBRARIES.items():
+        for name in LIBRARIES:
             if name not in self._libraries and sys.modules.get(name):
-                self.notes.append(f"{library} was imported while recording: import it first to see its allocations.")
-        if self.quiet:
-            return
-        ipython = sys.modules.get("IPython")
-        show = ipython.display.display if ipython and ipython.get_ipython() else print
-        show(self)
+                self.notes.append(f"{name} was imported while recording: import it first to see its allocations.")
+        if not self.quiet:
+            from IPython.display import display  # which prints outside a notebook
+
+            display(self)
 
     @contextmanager
     def _watch_torch(self) -> Iterator[None]:
@@ -85,38 +84,41 @@ class Recording(Answer):
             return
         history.start()
         started_at = max((entry["time_us"] for entries in _lists(history.snapshot()) for entry in entries), default=-1)
-        try:
-            yield
-        finally:
-            snapshot = history.snapshot()
-            history.stop()
-            for entries in _lists(snapshot):  # the user's own history may have begun earlier
-                entries[:] = [entry for entry in entries if entry["time_us"] > started_at]
-            if any(snapshot["device_traces"]):
-                self._snapshot = snapshot
-                for source in from_snapshot(snapshot, "PyTorch"):
-                    self._sources.append(source)
-                    self._stacks += source.snapshot.stacks if source.snapshot else []
+        yield
+        snapshot = history.snapshot()
+        history.stop()
+        for entries in _lists(snapshot):  # the user's own history may have begun earlier
+            entries[:] = [entry for entry in entries if entry["time_us"] > started_at]
+        if any(snapshot["device_traces"]):
+            self._snapshot = snapshot
+            self._sources += from_snapshot(snapshot, "PyTorch")
 
     @contextmanager
     def _watch_cupy(self) -> Iterator[None]:
         history = CupyHistory(MOST_EVENTS)
-        cuda = history.cupy.cuda
-        allocate = cuda.get_allocator()
-        with ExitStack() as stack:
-            stack.enter_context(history.hook)
-            if allocator := _hookless(cuda, allocate):
-                allocate = history.wrapped(allocate, allocator)
-                stack.enter_context(_allocating_with(cuda, allocate))
-            try:
-                yield
-            finally:
-                if cuda.get_allocator() != allocate and _hookless(cuda, cuda.get_allocator()):
-                    self.notes.append("CuPy's allocator was changed while recording, which hid it: set it beforehand.")
-                self._sources += from_cupy(list(history.events), "CuPy")
-                if history.starts_mid_run:
-                    self.notes.append(f"CuPy {WRAPPED}")
-                self._stacks += map(python_frames, history.stacks)
+        cuda = history.cuda
+        watched = before = cuda.get_allocator()
+
+        def put_back() -> None:
+            if cuda.get_allocator() is watched:
+                cuda.set_allocator(before)
+
+        with history.hook, ExitStack() as stack:
+            if allocator := _hookless(cuda, before):
+                watched = history.wrapped(before, allocator)
+                try:  # for the process, as `using_allocator` would forbid the recorded code to set its own
+                    cuda.set_allocator(watched)
+                    stack.callback(put_back)
+                except ValueError:  # inside the caller's own using_allocator
+                    stack.enter_context(cuda.using_allocator(watched))
+            yield
+            after = cuda.get_allocator()
+        if after != watched and _hookless(cuda, after):
+            self.notes.append("CuPy's allocator was changed while recording, which hid it: set it beforehand.")
+        self._sources += from_cupy(history.events(), "CuPy")
+        self._cupy_stacks = history.stacks
+        if history.starts_mid_run:
+            self.notes.append(f"CuPy {WRAPPED}")
 
     @property
     def sources(self) -> list[Source]:
@@ -145,11 +147,20 @@ class Recording(Answer):
     @property
     def lines(self) -> list[Row]:
         """The source lines whose blocks make up the peak, largest first."""
+        snapshot = self._shown.snapshot
         code = {}
-        for stack in self._stacks:
+        for stack in snapshot.stacks if snapshot else map(python_frames, self._cupy_stacks):
             if frame := blamed_frame(stack):
                 code[user_line(stack)] = linecache.getline(frame["filename"], frame["line"]).strip()[:SOURCE_COLUMNS]
-        return [{"where": row["where"], "source": code.get(row["where"], "")} | row for row in self._shown.usage.lines]
+        return [
+            {
+                "where": row["where"],
+                "source": code.get(row["where"], ""),
+                "blocks": row["blocks"],
+                "allocated_bytes": row["held_bytes"],
+            }
+            for row in self._shown.usage.lines
+        ]
 
     def save(self, path: str | Path) -> None:
         """Saves it for `gpumemlab cost`: as a CSV or, for PyTorch and a name that ends in .pickle, as a snapshot."""
@@ -174,10 +185,7 @@ class Recording(Answer):
         return self.plot().html() if self._sources and self.trace else Html()
 
     def tables(self) -> list[Table]:
-        if not self._sources:
-            return []
-        rows = [{"allocated_bytes" if key == "held_bytes" else key: row[key] for key in row} for row in self.lines]
-        return [Table(rows, "At the peak", note=NEXT_STEP)]
+        return [Table(self.lines, "At the peak", note=NEXT_STEP)] if self._sources else []
 
     def caveats(self) -> list[str]:
         return self.notes
@@ -195,7 +203,7 @@ def from_cupy(events: Iterable[tuple[Any, ...]], name: str) -> list[Source]:
     """One for each GPU in a CupyHistory's events."""
     by_gpu: dict[int, Trace] = defaultdict(Trace)
     line_of = cache(lambda stack: user_line(python_frames(stack)))
-    for gpu, address, *request in events:
+    for gpu, address, request in events:
         trace, block = by_gpu[gpu], hex(address)
         if block in trace.unfreed:  # for an allocation, this means that another thread freed the address unseen
             trace.free(block)
@@ -241,21 +249,3 @@ def _hookless(cuda: Any, allocate: Callable[[int], Any]) -> str:
     if isinstance(owner, cuda.MemoryAsyncPool):
         return "async"
     return {cuda.malloc_async: "async", cuda.malloc_managed: "managed"}.get(allocate, "malloc")
-
-
-@contextmanager
-def _allocating_with(cuda: Any, allocate: Callable[[int], Any]) -> Iterator[None]:
-    """Sets it for the process where it can, as `using_allocator` would forbid the recorded code to set its own."""
-    before = cuda.get_allocator()
-
-    def put_back() -> None:
-        if cuda.get_allocator() is allocate:
-            cuda.set_allocator(before)
-
-    with ExitStack() as stack:
-        try:
-            cuda.set_allocator(allocate)
-            stack.callback(put_back)
-        except ValueError:  # inside the caller's own using_allocator
-            stack.enter_context(cuda.using_allocator(allocate))
-        yield

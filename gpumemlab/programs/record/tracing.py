@@ -10,11 +10,9 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -44,21 +42,23 @@ def trace(command: Sequence[str | Path] | str, out: str | Path | None = None, st
         raise InputError("name the program to trace, as in: gpumemlab trace -- ./app")
     if steps is not None and (not isinstance(steps, int) or steps < 1):
         raise InputError(f"steps must be a whole number of 1 or more, not {steps!r}")
-    command_path = Path(words[0])
-    stem = re.sub(r"[^\w-]", "_", command_path.stem)[:40]
-    path = Path(out).expanduser() if out else Path(new_name(f"trace-{stem}") + ".pickle")
+    program = Path(words[0])
+    stem = re.sub(r"[^\w-]", "_", program.stem)[:40]
+    path = Path(out or new_name(f"trace-{stem}") + ".pickle").expanduser()
     _require_replaceable(path, words)
     version = _version(path)
 
-    folder, program = command_path, None
-    with ExitStack() as stack:
-        if folder.suffix != RAW_SUFFIX or not folder.is_dir():  # else an earlier `trace` left it
-            folder = path.absolute().with_name(new_name("trace") + RAW_SUFFIX)
-            program = stack.enter_context(running(words, folder, steps))
-        # This loads pandas, which takes as long as a short program does. So it happens while the program runs.
-        from .concluding import conclude
-    is_unchanged = _version(path) == version  # the program may have written that file itself
-    return conclude(command_path.name, program.returncode if program else 0, folder, path, is_unchanged, steps)
+    if program.suffix == RAW_SUFFIX and program.is_dir():  # an earlier `trace` left it
+        folder, return_code = program, 0
+    else:
+        folder = path.absolute().with_name(new_name("trace") + RAW_SUFFIX)
+        return_code = _run(words, folder, steps)
+    if _version(path) != version:  # the program has written that file itself
+        path = path.with_stem(new_name(path.stem))
+
+    from .concluding import conclude
+
+    return conclude(program.name, return_code, folder, path, steps)
 
 
 def _require_replaceable(path: Path, words: list[str]) -> None:
@@ -125,54 +125,47 @@ def built_recorder() -> Path:
     if not shutil.which(compiler[0]):
         raise RunError(f"tracing needs a C compiler once, and there is no {compiler[0]}: install gcc, or set CC")
     writable_folder(library.parent).chmod(0o700)  # its code runs in the user's programs
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
-        built = Path(scratch, library.name)
-        if subprocess.run([*compiler, SOURCE, "-o", built, *options], stdin=subprocess.DEVNULL).returncode:
-            raise RunError(f"{compiler[0]} cannot build the recorder: name another C compiler in CC")
-        built.replace(library)
-    return library
+    built = library.with_name(new_name("building"))  # so that no other `trace` loads half of it
+    if subprocess.run([*compiler, SOURCE, "-o", built, *options], stdin=subprocess.DEVNULL).returncode:
+        raise RunError(f"{compiler[0]} cannot build the recorder: name another C compiler in CC")
+    return built.replace(library)
 
 
-@contextmanager
-def running(command: list[str], folder: Path, steps: int | None) -> Iterator[subprocess.Popen[bytes]]:
-    """Starts the program, and waits for it at the end. Signals go to the program, and we stay to save its trace."""
+def _run(command: list[str], folder: Path, steps: int | None) -> int:
+    """Gives the program's return code. Signals go to the program, and we stay to save its trace."""
     environment = tracing_environment(folder, steps)
     folder.mkdir(mode=0o700)
     signals: list[int] = []
-    with _handling_signals(lambda number, frame: signals.append(number)):
+
+    def catch(number: int, frame: object) -> None:
+        if not _came_from_the_keyboard(number):
+            signals.append(number)
+
+    with ExitStack() as handlers:
+        with suppress(ValueError):  # only the main thread can catch signals
+            for name in PASSED_ON:
+                number = signal.Signals[name]
+                if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the program must inherit
+                    earlier = signal.signal(number, catch)
+                    handlers.callback(signal.signal, number, earlier)
         try:
             program = subprocess.Popen(command, env=environment, close_fds=False)
         except OSError as error:
             folder.rmdir()
             raise InputError(f"cannot run {command[0]}: {error.strerror}") from None
-        yield program
+
+        # This loads pandas, which takes as long as a short program does. So it happens while the program runs.
+        from . import concluding  # noqa: F401
+
         while program.poll() is None:
             time.sleep(0.01)
             if signals:
-                number = signals.pop(0)
-                if not _came_from_the_keyboard(number):
-                    program.send_signal(number)
-
-
-@contextmanager
-def _handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
-    before = {}
-    if threading.current_thread() is threading.main_thread():
-        for name in PASSED_ON:
-            number = signal.Signals[name]
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the program must inherit
-                before[number] = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, earlier)
+                program.send_signal(signals.pop(0))
+    return program.returncode
 
 
 def _came_from_the_keyboard(number: int) -> bool:
     """Ctrl-C reaches our whole process group, so the program has had it already."""
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return number in (signal.SIGINT, signal.SIGQUIT) and os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        return number in (signal.SIGINT, signal.SIGQUIT) and os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

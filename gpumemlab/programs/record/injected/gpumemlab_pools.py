@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from traceback import walk_stack
 from typing import Any
 
 CUPY_POOL = "cupy-pool"
-FREE_FIELDS = 2
 
 
 class TorchHistory:
@@ -52,34 +54,41 @@ class TorchHistory:
 class CupyHistory:
     """CuPy's allocations, which `with history.hook:` records for one thread.
 
-    An allocation is `(gpu, address, size, stack, allocator, stream, free_bytes)`, with address 0 if it failed. A free
-    is `(gpu, address)`. Events are only appended, as a free can interrupt anything, from the garbage collector.
+    An event is `(gpu, address, request)`. A free has no request. An allocation's is `(size, stack, allocator, stream,
+    free_bytes)`, and its address is 0 if it failed. A free only appends: the garbage collector may make it anywhere.
     """
 
     def __init__(self, most_events: int) -> None:
         import cupy
 
-        self.cupy = cupy
-        self.events: list[tuple[Any, ...]] = []
-        self.starts_mid_run = False
-        self._most_events = self._forget_at = most_events
-        self._forgetting = threading.RLock()
+        self.cuda = cupy.cuda
         self.stacks: dict[Any, Any] = {}
+        self.starts_mid_run = False
+        self._most_events = most_events
+        self._recent: deque[Any] = deque()
+        self._outlasting: dict[Any, Any] = {}  # the allocations before those that are not yet freed, by GPU and address
+        self._forgetting = threading.RLock()
 
-        self.hook = type("Hook", (cupy.cuda.MemoryHook,), {"name": f"gpumemlab-{id(self)}"})()
-        self.hook.malloc_postprocess = self._allocated
-        self.hook.free_postprocess = self._freed
+        class Hook(cupy.cuda.MemoryHook):
+            name = f"gpumemlab-{id(self)}"
+            malloc_postprocess = self._allocated
+            free_postprocess = self._freed
+
+        self.hook = Hook()
+
+    def events(self) -> list[Any]:
+        return [*self._outlasting.values(), *self._recent]
 
     def wrapped(self, allocate: Callable[[int], Any], allocator: str) -> Callable[[int], Any]:
         """An allocator that fires no hooks, made to record its blocks."""
-        cuda, events = self.cupy.cuda, self.events
+        cuda, freed = self.cuda, self._freed
 
         class WatchedMemory(cuda.UnownedMemory):  # type: ignore[name-defined]
             def __getattr__(self, name: str) -> Any:  # such as `prefetch` and `advise` of managed memory
                 return getattr(self.original, name)
 
             def __del__(self) -> None:
-                events.append((self.device_id, self.ptr))
+                freed(self.device_id, self.ptr)
 
         def watched_allocate(size: int) -> Any:
             try:
@@ -99,38 +108,33 @@ class CupyHistory:
     def _allocated(self, device_id: int, size: int, mem_ptr: int, allocator: str = CUPY_POOL, **details: Any) -> None:
         if not size:
             return
-        stream = self.cupy.cuda.get_current_stream(device_id).ptr
-        free_bytes = None if mem_ptr else self._free_bytes()
-        self.events.append((device_id, mem_ptr, size, self._stack(), allocator, stream, free_bytes))
-        if len(self.events) > self._forget_at:
-            self._forget_older_half()
+        stream = self.cuda.get_current_stream(device_id).ptr
+        free_bytes = None
+        if not mem_ptr:
+            with suppress(self.cuda.runtime.CUDARuntimeError):  # the caller must get the first error, not this one
+                free_bytes, _ = self.cuda.runtime.memGetInfo()
+        self._recent.append((device_id, mem_ptr, (size, self._stack(), allocator, stream, free_bytes)))
+        self._forget_the_oldest()
 
     def _freed(self, device_id: int, mem_ptr: int, **details: Any) -> None:
-        self.events.append((device_id, mem_ptr))
-
-    def _free_bytes(self) -> int | None:
-        try:
-            return self.cupy.cuda.runtime.memGetInfo()[0]
-        except self.cupy.cuda.runtime.CUDARuntimeError:  # the caller must get the first error, not this one
-            return None
+        self._recent.append((device_id, mem_ptr, None))
 
     def _stack(self) -> tuple[tuple[str, int, str], ...]:
         """The frames outside this file, innermost first. Equal stacks are one object."""
-        frames = []
-        frame: Any = sys._getframe()
-        while frame:
-            if frame.f_code.co_filename != __file__:
-                frames.append((frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
-            frame = frame.f_back
-        stack = tuple(frames)
+        stack = tuple(
+            (frame.f_code.co_filename, line, frame.f_code.co_name)
+            for frame, line in walk_stack(sys._getframe(1))
+            if frame.f_code.co_filename != __file__
+        )
         return self.stacks.setdefault(stack, stack)
 
-    def _forget_older_half(self) -> None:
-        """Bounds the memory of a long job. Of the older events, only the allocations that outlasted them stay."""
+    def _forget_the_oldest(self) -> None:
+        """Bounds the memory of a long job."""
         with self._forgetting:
-            older = self.events[: -self._most_events // 2]
-            last_at = {event[:FREE_FIELDS]: event for event in older}  # by GPU and address
-            allocated = [event for (_, address), event in last_at.items() if address and len(event) > FREE_FIELDS]
-            self.events[: len(older)] = allocated
-            self._forget_at = len(self.events) + self._most_events // 2
-            self.starts_mid_run = True
+            while len(self._recent) > self._most_events:
+                gpu, address, request = event = self._recent.popleft()
+                if address and request:
+                    self._outlasting[gpu, address] = event
+                else:
+                    self._outlasting.pop((gpu, address), None)
+                self.starts_mid_run = True

@@ -13,7 +13,9 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from typing import Any
 
 from gpumemlab_pools import CupyHistory, TorchHistory
@@ -21,27 +23,24 @@ from gpumemlab_pools import CupyHistory, TorchHistory
 MOST_EVENTS = 500_000
 
 
-def after_import(name: str, action: Callable[[Any], None]) -> None:
-    """Calls `action` with a module when the program has imported it."""
+class ImportWatcher:
+    """Gives each module that `WATCHES` names to its watch, when the program has imported it."""
 
-    class Finder:
-        def find_spec(self, wanted: str, path: Any = None, target: Any = None) -> Any:
-            if wanted != name:
-                return None
-            others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
-            specs = (finder.find_spec(name, path, target) for finder in others)
-            spec: Any = next(filter(None, specs), None)
-            if spec and spec.loader:
-                execute = spec.loader.exec_module
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in WATCHES:
+            return None
+        watch = WATCHES.pop(name)  # for the time of the search, which asks this finder too
+        spec: Any = find_spec(name)
+        WATCHES[name] = watch
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
 
-                def execute_and_act(module: Any) -> None:
-                    execute(module)
-                    harmless(action)(module)
+            def execute_and_watch(module: Any) -> None:
+                execute(module)
+                harmless(watch)(module)
 
-                spec.loader.exec_module = execute_and_act
-            return spec
-
-    sys.meta_path.insert(0, Finder())
+            spec.loader.exec_module = execute_and_watch
+        return spec
 
 
 def harmless(function: Callable[..., None]) -> Callable[..., None]:
@@ -69,11 +68,11 @@ def call_before(owner: Any, name: str, action: Callable[[], Any]) -> None:
 
 def save(library: str, content: Any) -> None:
     import pickle
+    from pathlib import Path
 
-    path = os.path.join(FOLDER, f"{os.getpid()}.{library}")
-    with open(path + ".partial", "wb") as file:
-        pickle.dump(content, file, protocol=4)
-    os.replace(path + ".partial", path)
+    partial = Path(FOLDER, f"{os.getpid()}.{library}.partial")
+    partial.write_bytes(pickle.dumps(content, protocol=4))
+    partial.replace(partial.with_suffix(""))
 
 
 def at_the_end(action: Callable[[], None]) -> None:
@@ -82,9 +81,10 @@ def at_the_end(action: Callable[[], None]) -> None:
 
     # Unlike atexit, this also runs in those children, and is not inherited by a fork.
     ENDINGS.append(Finalize(None, harmless(action), exitpriority=0))
-    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_sigterm)
-        listen_for_sigterm()
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        with suppress(ValueError):  # only the main thread can catch signals
+            signal.signal(signal.SIGTERM, on_sigterm)
+            listen_for_sigterm()
 
 
 def listen_for_sigterm() -> None:
@@ -114,21 +114,22 @@ def on_sigterm(number: int, frame: Any = None) -> None:
             os.kill(os.getpid(), number)
 
 
-class TorchWatch:
+class TorchWatch(TorchHistory):
+    """A history that starts with CUDA, and saves itself."""
+
     def __init__(self, torch: Any) -> None:
-        self.torch = torch
-        self.history = TorchHistory(MOST_EVENTS)
+        super().__init__(MOST_EVENTS)
         self.saved_worth = (False, 0)  # whether the saved history has a failure, and its length
         # Starting CUDA now would defeat a later fork or a change to CUDA_VISIBLE_DEVICES.
-        torch.cuda._lazy_call(harmless(self.start))
+        torch.cuda._lazy_call(harmless(self.on_cuda_start))
         call_before(torch.autograd.profiler, "_prepare_profiler", lambda: ctypes.CDLL(RECORDER).gpumemlab_leave_cupti())
         torch.cuda.memory._record_memory_history = self.hand_over
         if STEPS:
             end_after_steps()
 
-    def start(self) -> None:
-        if not self.history.problem():
-            self.history.start()
+    def on_cuda_start(self) -> None:
+        if not self.problem():
+            self.start()
             self.torch._C._cuda_attach_out_of_memory_observer(harmless(self.save_first_failure))
             at_the_end(self.save)
 
@@ -142,13 +143,13 @@ class TorchWatch:
         """The program's own history starts empty and with its own settings. Ours goes on when that one stops."""
         self.torch.cuda.init()
         harmless(self.save)()
-        self.history.stop()
-        self.history.configure(*arguments, **keywords)
-        self.history.start()
+        self.stop()
+        self.configure(*arguments, **keywords)
+        self.start()
 
     def save(self) -> None:
         """Of several histories, it keeps one with an out-of-memory error, or else the longest."""
-        snapshot = self.history.snapshot()
+        snapshot = self.snapshot()
         actions = [entry["action"] for entries in snapshot["device_traces"] for entry in entries]
         worth = ("oom" in actions, len(actions))
         if worth >= self.saved_worth and "alloc" in actions:
@@ -175,20 +176,20 @@ def watch_cupy(cupy: Any) -> None:
     call_before(threading.Thread, "_bootstrap_inner", history.hook.__enter__)  # a hook serves only its own thread
 
     def save_events() -> None:
-        if history.events:
-            save("cupy", (history.events, history.starts_mid_run))
+        if events := history.events():
+            save("cupy", (events, history.starts_mid_run))
 
     at_the_end(save_events)
 
 
+WATCHES: dict[str, Any] = {"torch": TorchWatch, "cupy": watch_cupy}
 IS_ENDING = threading.RLock()
 ENDINGS: list[Callable[[], Any]] = []
 FOLDER = os.environ.get("GPUMEMLAB_EVENTS", "")
 RECORDER = os.environ.get("CUDA_INJECTION64_PATH", "")
 STEPS = int(os.environ.get("GPUMEMLAB_STEPS") or 0)
 if FOLDER:
-    after_import("torch", TorchWatch)  # type: ignore[arg-type]
-    after_import("cupy", watch_cupy)
+    sys.meta_path.insert(0, ImportWatcher())
 
 # This file hides any sitecustomize of the user's, so it runs that one too.
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
