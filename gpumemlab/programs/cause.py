@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..model.sizes import GiB, MiB
 from ..model.sizes import format_size as size
@@ -47,7 +48,7 @@ class Figures:
     allocated: int | None = None
     reserved: int | None = None  # the whole pool, allocated or not
     limit: int | None = None  # the most that the pool may reserve
-    process: int | None = None  # all that this process uses
+    process: int = 0  # all that this process uses, or 0 if that is not known
     private_pools: int = 0  # idle in PyTorch's private pools, and counted in `allocated`
 
     @property
@@ -57,30 +58,27 @@ class Figures:
 
     def contradiction(self) -> str:
         """Says which figures cannot both be true, if any."""
-        if self.process is not None and self.process < self.pool * (1 - TOLERANCE):
-            return f"the pool has {size(self.pool)} in a process of {size(self.process)}"
-        if self.allocated and self.reserved is not None and self.allocated > self.reserved * (1 + TOLERANCE):
-            return f"{size(self.allocated)} is allocated in a pool of {size(self.reserved)}"
+        if 0 < self.process < self.pool * (1 - TOLERANCE):
+            return "the pool is larger than its process"
+        if self.reserved is not None and (self.allocated or 0) > self.reserved * (1 + TOLERANCE):
+            return "more is allocated than the pool has reserved"
         if self.total is None or self.free is None:
             return ""
-        used = max(self.pool, self.process or 0)
         spilled = self.pool > self.total and self.free < self.total / 10
-        if self.free + used > self.total * (1 + TOLERANCE) and not spilled:
-            return f"{size(self.free)} is free and {size(used)} in use, on a GPU of {size(self.total)}"
+        if self.free + max(self.pool, self.process) > self.total * (1 + TOLERANCE) and not spilled:
+            return "what is free and what is in use add up to more than the GPU has"
         return ""
 
     def parts(self) -> dict[str, int]:
-        """The GPU's memory, split as finely as the figures allow. Without a total, only the pool is split."""
+        """The GPU's memory, split as finely as the figures allow. Without a total, only the pool's parts have sizes."""
         if self.free is None or self.contradiction() or self.pool > (self.total or self.pool):
             return {}
         rest = max(0, (self.total or 0) - self.free - self.pool)
-        if self.allocated is None and not self.total:
-            return {}
-        if self.allocated is None and self.process is None:
+        own_rest = min(rest, max(0, self.process - self.pool))
+        if self.allocated is None and not self.process:
             parts = {IN_USE: rest + self.pool}
         elif self.allocated is None:
-            own = min(rest, self.process or 0)
-            parts = {THIS_PROCESS: own, OTHERS: rest - own}
+            parts = {THIS_PROCESS: own_rest, OTHERS: rest - own_rest}
         elif self.reserved is None:
             parts = {ALLOCATED: self.allocated, NOT_ALLOCATED: rest}
         else:
@@ -88,13 +86,9 @@ class Figures:
                 ALLOCATED: max(0, self.allocated - self.private_pools),
                 CACHED: max(0, self.reserved - self.allocated),
             }
-            if self.process is not None:
-                outside = min(rest, max(0, self.process - self.pool))
-                parts |= {OUTSIDE: outside + self.private_pools, OTHERS: rest - outside}
-            elif self.private_pools:
-                parts |= {OUTSIDE: self.private_pools, OUTSIDE_OR_OTHERS: rest}
-            elif self.total:
-                parts[OUTSIDE_OR_OTHERS] = rest
+            if self.process or self.private_pools:
+                parts[OUTSIDE] = own_rest + self.private_pools
+            parts[OTHERS if self.process else OUTSIDE_OR_OTHERS] = rest - own_rest
         return parts | {FREE: self.free}
 
 
@@ -102,7 +96,7 @@ class Figures:
 class Verdict:
     cause: str
     evidence: str  # whole sentences
-    also: list[str] = field(default_factory=list)  # further causes, whose fixes would help too
+    also: Sequence[str] = ()  # further causes, whose fixes would help too
 
 
 def is_impossible(request: int, total: int | None = None) -> bool:
@@ -143,18 +137,19 @@ def find_cause(figures: Figures) -> Verdict:
 
 def _in_fixed_pool(request: int, allocated: int, limit: int) -> Verdict:
     """XLA prints only its pool, which by default is all that it could get of the GPU."""
-    failed = f"A request for {size(request)} failed with {size(allocated)} allocated in a pool of {size(limit)}"
-    if allocated + request < limit / 2:
-        return Verdict("unknown", f"{failed}. Nothing shows why the pool could not grow to that size.")
-    if allocated + request < limit * LIMIT_SHARE:
-        return Verdict("fragmentation", f"{failed}.")
+    evidence = f"A request for {size(request)} failed with {size(allocated)} allocated in a pool of {size(limit)}."
+    share = (allocated + request) / limit
+    if share < 0.5:
+        return Verdict("unknown", f"{evidence} Nothing shows why the pool could not grow to that size.")
+    if share < LIMIT_SHARE:
+        return Verdict("fragmentation", evidence)
     set_by_hand = limit % (128 * MiB) == 0 or limit % (100 * MiB) == 0
-    return Verdict("cap" if set_by_hand else "shortage", f"{failed}.")
+    return Verdict("cap" if set_by_hand else "shortage", evidence)
 
 
 def _at_limit(needed: int, figures: Figures) -> Verdict | None:
     limit = figures.limit
-    used = figures.pool or figures.process or 0  # a message may be cut before the pool's figures
+    used = figures.pool or figures.process  # a message may be cut before the pool's figures
     if limit is None or used + needed < limit * LIMIT_SHARE:
         return None
     if figures.total and limit > figures.total * LIMIT_SHARE:
@@ -186,8 +181,8 @@ def _by_parts(request: int, needed: int, free: int, figures: Figures) -> Verdict
         return Verdict("shortage", evidence)
 
     blamed = sorted(enough, key=enough.__getitem__, reverse=True)
-    named = "; ".join(f"{part} ({size(enough[part])})" for part in blamed)
-    evidence += f" {'Each of these' if len(blamed) > 1 else 'This'} would have covered it: {named}."
+    named = "; or ".join(f"{part} ({size(enough[part])})" for part in blamed)
+    evidence += f" This would have covered it: {named}."
     if figures.private_pools and OUTSIDE in blamed:
         evidence += f" Outside the pool, {size(figures.private_pools)} is idle in private pools such as CUDA graphs'."
     if blamed == [NOT_ALLOCATED] and enough[NOT_ALLOCATED] < (figures.total or 0) / 2:

@@ -9,6 +9,15 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+SYMPTOMS = """
+gpumemlab run allocation-sweep  # many small or managed blocks use far more than their size
+gpumemlab run decreasing-block  # a block smaller than free memory fails, or all of it is requested
+gpumemlab run fragmentation     # freeing does not give memory back
+gpumemlab run device-heap       # malloc, new or Thrust fails inside a kernel
+gpumemlab run launch-cost       # memory is gone before the first array
+gpumemlab run multi-gpu         # allocating on one GPU takes memory from another
+gpumemlab run buffer-sizing     # you need the largest buffers that fit"""
+
 GENERAL = {
     "shortage": "Allocate less at once, or use a larger GPU.",
     "fragmentation": "Allocate long-lived buffers first, and reuse the large ones.",
@@ -42,8 +51,11 @@ GENERAL = {
     "quotas": "ulimit -v, MPS, a vGPU or container quota",
     "pinned": "Turn pinning off (cudaMallocHost, cudaHostRegister, or a data loader's pin_memory).",
     "segments": "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
+    "split size": "Set PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128.",
+    "snapshot": "To see which tensors use the memory, call torch.cuda.memory._record_memory_history() at the start and "
+    'torch.cuda.memory._dump_snapshot("oom.pickle") where the error is caught. Then run: gpumemlab explain oom.pickle',
     "trace": "To see which lines use the memory, run: gpumemlab trace -- COMMAND",
-    "notebooks": "If the CUDA code is yours, a notebook explains each of these",
+    "notebooks": f"# If the CUDA code is yours, a notebook explains each of these:{SYMPTOMS}",
     "run experiment": "To see this at work on your GPU, run: gpumemlab run",
     "experiment": "",  # the one that the log points to, where its figures name no cause
 }
@@ -61,10 +73,6 @@ READY_MADE = {"record": "", "run experiment": ""}
 WITH_TORCH = r"(?s)\A(?=.*torch).*"  # before signs that mean nothing in a log without PyTorch
 ON_TORCH = "torch", "torch-async", "nccl"
 
-SNAPSHOT = (
-    "To see which tensors use the memory, call torch.cuda.memory._record_memory_history() at the start and "
-    'torch.cuda.memory._dump_snapshot("oom.pickle") where the error is caught. Then run: gpumemlab explain oom.pickle'
-)
 TORCH = {
     "shortage": "Lower the batch size or the size of the input. In training, also try autocast and activation "
     "checkpointing; in inference, torch.inference_mode().",
@@ -72,25 +80,18 @@ TORCH = {
     "cap": "Raise or remove the limit: torch.cuda.set_per_process_memory_fraction, or per_process_memory_fraction in "
     "PYTORCH_CUDA_ALLOC_CONF.",
     "pinned": "Set pin_memory=False in data loaders and offloading.",
-    "record": SNAPSHOT,
+    "record": "{snapshot}",
 }
-VLLM_LESS = "Lower gpu_memory_utilization to leave more beside the KV cache, or lower max_num_seqs or max_model_len."
-VLLM_START = "Lower gpu_memory_utilization, a share of the whole GPU, to below the share that is free."
 VLLM_SHARED = "Stop the other processes that {monitor} lists, or lower gpu_memory_utilization to what they leave."
-SGLANG_LESS = "Lower --mem-fraction-static to leave more beside the KV cache, or lower --chunked-prefill-size."
-XLA_LIMIT = (
-    "XLA_CLIENT_MEM_FRACTION in JAX (XLA_PYTHON_CLIENT_MEM_FRACTION in older releases), or the memory_limit of "
-    "TensorFlow's LogicalDeviceConfiguration"
-)
-ORT_ARENA = "set the CUDA provider's arena_extend_strategy to kSameAsRequested"
 
 # The first whose signs match counts, so programs come before the libraries that they are built on.
 LIBRARIES = {
     "sglang": Advice(
         {
             **READY_MADE,
-            "shortage": SGLANG_LESS,
-            "fragmentation": SGLANG_LESS,
+            "shortage": "Lower --mem-fraction-static to leave more beside the KV cache, or lower "
+            "--chunked-prefill-size.",
+            "fragmentation": "{shortage}",
             "outside-pool": "Lower --mem-fraction-static or --cuda-graph-max-bs, to leave more for graphs and NCCL.",
             "cap": "Raise --mem-fraction-static. If it is near 1 already, the weights are too large: use a quantized "
             "model, or more GPUs with --tp.",
@@ -101,8 +102,9 @@ LIBRARIES = {
     "vllm": Advice(
         {
             **READY_MADE,
-            "shortage": VLLM_LESS,
-            "fragmentation": VLLM_LESS,
+            "shortage": "Lower gpu_memory_utilization to leave more beside the KV cache, or lower max_num_seqs or "
+            "max_model_len.",
+            "fragmentation": "{shortage}",
             "other-process": VLLM_SHARED,
             "outside-pool": "Lower gpu_memory_utilization to leave more for graphs and NCCL, or set enforce_eager, "
             "which captures no graphs.",
@@ -112,13 +114,11 @@ LIBRARIES = {
         built_on=ON_TORCH,
     ),
     "vllm-start": Advice(
-        {**READY_MADE, "shortage": VLLM_START, "refused-with-room": VLLM_START, "other-process": VLLM_SHARED}
-    ),
-    "vllm-cache": Advice(
         {
             **READY_MADE,
-            "shortage": "Lower max_model_len, or raise gpu_memory_utilization. If that is not enough, use a "
-            "quantized model, or more GPUs with tensor_parallel_size.",
+            "shortage": "Lower gpu_memory_utilization, a share of the whole GPU, to below the share that is free.",
+            "refused-with-room": "{shortage}",
+            "other-process": VLLM_SHARED,
         }
     ),
     "comfyui": Advice(
@@ -176,8 +176,9 @@ LIBRARIES = {
     "onnxruntime": Advice(
         {
             **READY_MADE,
-            "shortage": f"Use a smaller batch or input, or {ORT_ARENA} and cudnn_conv_use_max_workspace to 0.",
-            "cap": f"Raise or remove gpu_mem_limit, or {ORT_ARENA}.",
+            "shortage": "Use a smaller batch or input, or {arena} and cudnn_conv_use_max_workspace to 0.",
+            "cap": "Raise or remove gpu_mem_limit, or {arena}.",
+            "arena": "set the CUDA provider's arena_extend_strategy to kSameAsRequested",
         },
         signs=r"onnxruntime",
     ),
@@ -224,7 +225,7 @@ LIBRARIES = {
     ),
     "torch": Advice(TORCH, signs=r"torch[/\\.]|cuda_launch_blocking|runtimeerror: (cuda|hip) error"),
     "torch-async": Advice(
-        {**TORCH, "record": f"Take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF. {SNAPSHOT}"}
+        {**TORCH, "record": "Take backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF. {snapshot}"}
     ),
     "torch-mps": Advice(
         {
@@ -248,8 +249,10 @@ LIBRARIES = {
     ),
     "xla": Advice(
         {
-            "shortage": f"Lower the batch size, or let the pool have more of the GPU: {XLA_LIMIT}.",
-            "cap": f"Raise the limit: {XLA_LIMIT}.",
+            "shortage": "Lower the batch size, or let the pool have more of the GPU: {limit}.",
+            "cap": "Raise the limit: {limit}.",
+            "limit": "XLA_CLIENT_MEM_FRACTION in JAX (XLA_PYTHON_CLIENT_MEM_FRACTION in older releases), or the "
+            "memory_limit of TensorFlow's LogicalDeviceConfiguration",
         },
         signs=r"jax|tensorflow|resource_exhausted",
     ),
@@ -278,7 +281,6 @@ LIBRARIES = {
     "": Advice({}),
 }
 
-SPLIT_SIZE = "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128"
 NOT_CUDA = {"trace": "", "notebooks": "", "run experiment": ""}
 
 # Each one whose signs match counts, in this order.
@@ -300,7 +302,7 @@ PLATFORMS = [
             "monitor": "Task Manager",
             "host": "RAM or the page file",
             "quotas": "a vGPU's quota",
-            "segments": f"Set {SPLIT_SIZE}. PyTorch has no expandable segments on Windows.",
+            "segments": "{split size} PyTorch has no expandable segments on Windows.",
             "trace": "",
         },
         signs=r"\b[c-z]:(\\+|/)\w\w|\\site-packages\\|\.exe\b|\.dll\b|\bwindows\b|\bwin ?(10|11|32|64)\b|\bwddm\b",
@@ -311,7 +313,7 @@ PLATFORMS = [
             "If the error goes, that was the cause.",
             "check pinned": "",
             "host": "WSL's RAM (memory= in .wslconfig)",
-            "segments": f"Set {SPLIT_SIZE}. Be wary of expandable_segments:True: under WSL it can itself fail, with "
+            "segments": "{split size} Be wary of expandable_segments:True: under WSL it can itself fail, with "
             "a CUDA driver error.",
             "trace": "",
         },

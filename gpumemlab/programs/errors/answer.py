@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,17 +9,16 @@ from ...model.sizes import format_size
 from ...plots import markup
 from ...plots.answer import Answer, Table
 from ..cause import ALLOCATED, CACHED, Verdict, find_cause
-from .advice import advice_for
+from .advice import SYMPTOMS, advice_for
 from .excerpts import excerpt
 from .failures import Failure, find_failures
-from .figures import figures_of, printed_sizes
+from .figures import figures_of
 from .forms import GENERAL
 
 MOST_EARLIER = 5
 IMPOSSIBLE_HOST_BYTES = 1 << 50  # a host can have terabytes
 JSON_KEYS = "cause", "headline", "evidence", "fix", "steps", "experiment", "figures", "account", "earlier", "found"
 JSON_NAMES = {ALLOCATED: "live", CACHED: "cached"}
-FIGURE_SENTENCES = {"request": "{} was requested.", "available": "{} was available.", "limit": "The limit is {}."}
 HEADLINES = {
     "shortage": "The program needs more memory than it can have on this GPU.",
     "fragmentation": "Enough memory is reserved, but not in one piece.",
@@ -44,15 +42,6 @@ EXPERIMENTS = {
     "spill": "decreasing-block",
     "device-heap": "device-heap",
 }
-SYMPTOMS = {
-    "many small or managed blocks use far more than their size": "allocation-sweep",
-    "a block smaller than free memory fails, or all of it is requested": "decreasing-block",
-    "freeing does not give memory back": "fragmentation",
-    "malloc, new or Thrust fails inside a kernel": "device-heap",
-    "memory is gone before the first array": "launch-cost",
-    "allocating on one GPU takes memory from another": "multi-gpu",
-    "you need the largest buffers that fit": "buffer-sizing",
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +55,7 @@ class Explanation(Answer):
     parts: dict[str, int] = field(default_factory=dict)  # the GPU's total, by who used it
     earlier: list[str] = field(default_factory=list)  # the errors before the one explained
     found: bool = True  # whether the text holds an out-of-memory error
-    symptoms_title: str = ""  # without one, the table of symptoms does not apply
+    symptoms: str = ""  # the experiments to run for each symptom, where nothing points to one
     file: str = field(default="", compare=False)
 
     @property
@@ -95,13 +84,12 @@ class Explanation(Answer):
         return self.steps
 
     def snippet(self) -> str:
-        if not self.symptoms_title:
-            return ""
-        commands = [f"gpumemlab run {name:<17} # {symptom}" for symptom, name in SYMPTOMS.items()]
-        return "\n".join([f"# {self.symptoms_title}:", *commands])
+        return self.symptoms
 
     def caveats(self) -> list[str]:
-        return [f"This is the log's last error. Before it came: {'; '.join(self.earlier)}."] if self.earlier else []
+        return (
+            [f"This is the log's last error. Just before it came: {'; '.join(self.earlier)}."] if self.earlier else []
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in JSON_KEYS}
@@ -115,36 +103,37 @@ def explain_text(log: str, file: str = "") -> Explanation:
         return _no_error(advice_for("", text), file)
     errors = [failure for failure in failures if not failure.form.warning]
     *earlier, last = errors or failures[-1:]
-    form, verdict, advice = last.form, _judge(last), advice_for(last.form.library, text)
+    verdict = _judge(last)
+    form, cause = last.form, verdict.cause
+    advice = advice_for(form.library, text)
 
-    experiment = None
-    if form.fix and verdict.cause != "bad-size":
-        steps = [form.fix]
-    elif verdict.cause == "unknown":
-        steps = _checks(last, advice)
-        experiment = advice["experiment"]
+    if form.fix and cause != "bad-size":
+        steps, experiment = [form.fix], None
+    elif cause == "unknown":
+        steps, experiment = _checks(last, advice), advice["experiment"]
     else:
-        steps = list(dict.fromkeys(advice[cause] for cause in (verdict.cause, *verdict.also)))
-        experiment = EXPERIMENTS.get(verdict.cause)
-    if not advice["run experiment"]:
-        experiment = None
-    if experiment:
+        steps = list(dict.fromkeys(advice[each] for each in (cause, *verdict.also)))
+        experiment = EXPERIMENTS.get(cause)
+    if experiment and advice["run experiment"]:
         steps.append(f"{advice['run experiment']} {experiment}")
+    else:
+        experiment = None
 
-    is_bare = form in GENERAL and verdict.cause == "unknown" and not experiment
+    is_bare = form in GENERAL and cause == "unknown" and not experiment
     warning = " This is a warning, after which the program can carry on." if form.warning else ""
     figures = figures_of(last)
+    summaries = list(dict.fromkeys(map(_summary, earlier)))
     return Explanation(
-        cause=verdict.cause,
-        headline=HEADLINES[verdict.cause] if form.out_of_memory else "This is not an out-of-memory error.",
+        cause=cause,
+        headline=HEADLINES[cause] if form.out_of_memory else "This is not an out-of-memory error.",
         evidence=verdict.evidence + warning,
         steps=steps,
-        experiment=experiment or None,
-        figures={f"{JSON_NAMES.get(name, name)}_bytes": size for name, size in printed_sizes(last).items()},
+        experiment=experiment,
+        figures={f"{JSON_NAMES.get(name, name)}_bytes": size for name, size in last.figures.items()},
         parts=figures.parts() if figures.total else {},
-        earlier=_summaries(earlier),
+        earlier=summaries[-MOST_EARLIER:],
         found=form.out_of_memory,
-        symptoms_title=advice["notebooks"] if is_bare else "",
+        symptoms=advice["notebooks"] if is_bare else "",
         file=file,
     )
 
@@ -159,25 +148,24 @@ def _no_error(advice: dict[str, str], file: str) -> Explanation:
         steps=steps,
         experiment=experiment,
         found=False,
-        symptoms_title="Or choose an experiment by its symptom",
+        symptoms=f"# Or choose an experiment by its symptom:{SYMPTOMS}",
         file=file,
     )
 
 
 def _judge(failure: Failure) -> Verdict:
     """A wording that proves a cause counts before the figures, unless the size is impossible."""
-    form, request, figures = failure.form, failure.request, figures_of(failure)
+    form, sizes, figures = failure.form, failure.figures, figures_of(failure)
+    request = sizes.get("request", 0)
     verdict = find_cause(figures)
-    possible_in_ram = form.cause == "host-memory" and 0 <= (request or 0) < IMPOSSIBLE_HOST_BYTES
+    possible_in_ram = form.cause == "host-memory" and 0 <= request < IMPOSSIBLE_HOST_BYTES
     if verdict.cause == "bad-size" and not possible_in_ram:
         return verdict
     if form.cause:
-        sizes = {name: format_size(size) for name, size in printed_sizes(failure).items()}
-        further = [sentence.format(sizes[name]) for name, sentence in FIGURE_SENTENCES.items() if name in sizes]
-        return Verdict(form.cause, " ".join([form.why.format_map(sizes), *further]))
-    usually_says_allocated = any("{allocated}" in detail for detail in form.details)
-    is_cut = usually_says_allocated and figures.allocated is None
-    if verdict.cause == "shortage" and is_cut and (request or 0) <= (figures.total or 0):
+        printed = [f"{name.capitalize()}: {format_size(size)}." for name, size in sizes.items()]
+        return Verdict(form.cause, " ".join([form.why, *printed]))
+    is_cut = "{allocated}" in "".join(form.details) and "allocated" not in sizes
+    if verdict.cause == "shortage" and is_cut and request <= sizes.get("total", 0):
         return Verdict("unknown", f"{verdict.evidence} The message ends before it says what was allocated.")
     return verdict
 
@@ -191,14 +179,6 @@ def _checks(failure: Failure, advice: dict[str, str]) -> list[str]:
     else:
         order = ["check own", "check others", "record"]
     return [advice[check] for check in order if advice[check]]
-
-
-def _summaries(failures: list[Failure]) -> list[str]:
-    counts = Counter(map(_summary, failures))
-    summaries = [summary if count == 1 else f"{summary}, repeatedly" for summary, count in counts.items()]
-    if len(summaries) > MOST_EARLIER:
-        return ["others", *summaries[-MOST_EARLIER:]]
-    return summaries
 
 
 def _summary(failure: Failure) -> str:

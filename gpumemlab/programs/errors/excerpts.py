@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import string
+from collections import defaultdict
 from functools import cache
 
-from .forms import FORMS, HARMLESS
+from .forms import FORMS
 from .wording import clue, variants
 
 BLOCK = 32 * 1024  # characters
@@ -37,22 +37,17 @@ STEMS = (
 # Each is the whole clue of a vague wording, but a healthy log can be full of it.
 EVERYDAY = {b"allocating", b"allocationof", b"cudamalloc", b"hipmalloc"}
 
-_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _NOT_LETTERS = bytes(code for code in range(128) if not chr(code).isalpha())
 
 
 def excerpt(log: str) -> str:
     """The log's end, and the surroundings of its last clues."""
-    count = len(log) // BLOCK + 1
-    if count <= TAIL_BLOCKS:
-        return log
-    kept = set(range(count - TAIL_BLOCKS, count))
-    for number in range(count - TAIL_BLOCKS, -1, -1):
-        if _has_clue(log[number * BLOCK : (number + 1) * BLOCK + OVERLAP]):
-            kept.update((max(0, number - 1), number, number + 1))
-        if len(kept) >= MOST_BLOCKS:
-            break
-    return "".join(log[number * BLOCK : (number + 1) * BLOCK] for number in sorted(kept))
+    starts = range(0, len(log), BLOCK)
+    kept = set(starts[-TAIL_BLOCKS:])
+    for start in reversed(starts):
+        if len(kept) < MOST_BLOCKS and _has_clue(log[start : start + BLOCK + OVERLAP]):
+            kept.update((start - BLOCK, start, start + BLOCK))  # one beyond either end is empty
+    return "".join(log[start : start + BLOCK] for start in sorted(kept))
 
 
 def _has_clue(block: str) -> bool:
@@ -61,16 +56,16 @@ def _has_clue(block: str) -> bool:
 
 
 def _letters(text: str) -> bytes:
-    return text.encode("ascii", "ignore").translate(_LOWER, _NOT_LETTERS)
+    return text.encode("ascii", "ignore").translate(None, _NOT_LETTERS).lower()
 
 
 @cache
 def _clues() -> dict[bytes, set[bytes]]:
     """Runs of letters, by stem. Every known message holds one of them."""
-    openings = [opening for form in FORMS if form is not HARMLESS for opening in form.openings]
+    openings = [opening for form in FORMS for opening in form.openings]
     texts = {_letters(clue(variant)) for opening in openings for variant in variants(opening)}
-    groups: dict[bytes, set[bytes]] = {}
+    groups: dict[bytes, set[bytes]] = defaultdict(set)
     for text in texts - EVERYDAY:
         stem = next((stem for stem in STEMS if stem in text), text)
-        groups.setdefault(stem, set()).add(text)
+        groups[stem].add(text)
     return groups

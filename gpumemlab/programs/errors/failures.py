@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from math import isclose
+from operator import attrgetter
 
 from .forms import BARE_HOST, FORMS, GENERAL, HARMLESS, UNSURE, VAGUE, Form
 from .logs import Log
@@ -22,6 +23,8 @@ _MEMORY_WORD = re.compile(r"memory|buffer|vram|workspace|scratch|malloc")
 _ASKED = r"(?:alloc(?:ate|ating|ation)?|request(?:ed|ing)?|need(?:s|ed)?|requir(?:es|ed)|size|wanted)"
 _NOT_ASKED = r"(?:free|total|avail\w*|used|in use|limit|capacity|allocated|reserved|left|remaining|have|has|only|with)"
 _SIZE = rf"(?<![\w.])({NUMBER} ?(?:{UNIT}|[kmg]|(?=-byte)))\b"
+# Two lines, of which the first ends before a size, or inside one.
+_BREAKS_OFF = re.compile(rf"\b(?:{_ASKED}|to|of)\s*\n|\d\s*\n\s*[\d.,]* ?(?:{UNIT})\b")
 # Tried in order on the line of a message whose form is unknown.
 _REQUESTS = (
     # "allocate a buffer of 3 GiB"
@@ -55,15 +58,17 @@ class Failure:
 def find_failures(text: str) -> list[Failure]:
     """In order. The lines that tell of one failure count once."""
     log = Log(text)
-    failures: list[Failure] = []
-    for mention in sorted(_mentions(log), key=lambda mention: mention.start):
-        if not failures:
-            failures.append(mention)
-        elif _thrown_for(failures[-1], mention, log):
+    mentions = sorted(_mentions(log), key=attrgetter("start"))
+    failures = mentions[:1]
+    for mention in mentions[1:]:
+        last = failures[-1]
+        same_line = log.line_number(last.end - 1) == log.line_number(mention.start)
+        # A library reports the GPU's failure, and then throws a plain bad_alloc, which is no second failure in RAM.
+        if mention.form is BARE_HOST and not same_line and _follows(last, mention, REACH, log):
             continue
-        elif _same_failure(failures[-1], mention, log):
-            failures[-1] = _merged(failures[-1], mention)
-        elif failures[-1].form is VAGUE and failures[-1].says_nothing:
+        if _same_failure(last, mention, same_line, _follows(last, mention, NEAR, log)):
+            failures[-1] = _merged(last, mention)
+        elif last.form is VAGUE and last.says_nothing:
             failures[-1] = mention  # the one before was a title, or the head of a traceback
         else:
             failures.append(mention)
@@ -72,29 +77,29 @@ def find_failures(text: str) -> list[Failure]:
 
 def _mentions(log: Log) -> Iterator[Failure]:
     """Each stretch of the text belongs to the first form that matches it."""
-    taken = bytearray(len(log.text))  # 1 for each character that a form has matched
+    taken: set[int] = set()  # the positions that a form has matched
     for form in FORMS:
         for opening in form.openings:
             for mention in _matches(form, opening, log):
-                if taken.find(1, mention.start, mention.end) >= 0:
-                    continue
-                taken[mention.start : mention.end] = b"\1" * (mention.end - mention.start)
-                if form is not HARMLESS:
-                    yield mention
+                stretch = range(mention.start, mention.end)
+                if taken.isdisjoint(stretch):
+                    taken.update(stretch)
+                    if form is not HARMLESS:
+                        yield mention
 
 
 def _matches(form: Form, opening: str, log: Log) -> Iterator[Failure]:
     if clue(opening) not in log.text:
         return
-    begins_with_a_size = opening.startswith("{")
     for match in deque(pattern(opening).finditer(log.text), maxlen=MOST_REPEATS):
-        if not begins_with_a_size and not log.starts_word(match.start()):
+        start, end = match.span()
+        if not log.starts_word(start):
             continue
-        if opening.isalpha() and log.has_space(match.start(), match.end()):  # "memory error" is no MemoryError
+        if opening.isalpha() and log.has_space(start, end):  # "memory error" is no MemoryError
             continue
-        if form.ends_line and not log.ends_line(match.end()):
+        if form.ends_line and not log.ends_line(end):
             continue
-        mention = Failure(form, match.start(), match.end(), sizes_in(match))
+        mention = Failure(form, start, end, sizes_in(match))
         if form.details:
             _read_details(mention, log)
         if form in GENERAL:
@@ -113,24 +118,19 @@ def _read_details(mention: Failure, log: Log) -> None:
             stop = following.start()
     for detail in mention.form.details:
         for match in pattern(detail).finditer(log.text, start, stop):
-            sizes = sizes_in(match)
             mention.end = max(mention.end, match.end())
-            if "process" not in sizes:
-                mention.figures |= sizes
+            if "{process}" not in detail:  # the only one that a message may have several of
+                mention.figures |= sizes_in(match)
                 break
-            mention.processes.append(sizes["process"])
+            mention.processes += sizes_in(match).values()
 
 
 def _line_of(mention: Failure, log: Log) -> str:
     """With the next line, if this one breaks off before its size."""
     first, last = log.line_number(mention.start), log.line_number(mention.end - 1)
-    ending = log.lines[last][-20:].rstrip()
-    following = log.lines[last + 1].lstrip() if last + 1 < len(log.lines) else ""
-    size_follows = re.search(rf"\b(?:{_ASKED}|to|of)$", ending)
-    unit_follows = ending[-1:].isdigit() and re.match(rf"[\d.,]* ?(?:{UNIT})\b", following)
-    if size_follows or unit_follows:
-        last += 1
-    return " ".join(line[-LONGEST_LINE:] for line in log.lines[first : last + 1])
+    line = " ".join(log.lines[first : last + 1])[-LONGEST_LINE:]
+    following = log.lines[last + 1][:LONGEST_LINE]
+    return f"{line} {following}" if _BREAKS_OFF.search(f"{line}\n{following}") else line
 
 
 def _request_in(line: str) -> dict[str, int]:
@@ -140,43 +140,28 @@ def _request_in(line: str) -> dict[str, int]:
     return {}
 
 
-def _thrown_for(first: Failure, second: Failure, log: Log) -> bool:
-    """A library reports the GPU's failure, and then throws a plain bad_alloc, which is no second failure in RAM."""
-    later_line = log.line_number(second.start) > log.line_number(first.end - 1)
-    return second.form is BARE_HOST and later_line and _follows(first, second, REACH, log)
-
-
 def _follows(first: Failure, second: Failure, most_between: int, log: Log) -> bool:
     return second.start - first.end < most_between and not _NEW_ERROR.search(log.text, first.end, second.start)
 
 
-def _same_failure(first: Failure, second: Failure, log: Log) -> bool:
+def _same_failure(first: Failure, second: Failure, same_line: bool, near: bool) -> bool:
     """Whether the second mention only tells more of the first, or repeats it."""
-    same_line = log.line_number(first.end - 1) == log.line_number(second.start)
     if same_line and (first.form in GENERAL or second.form in GENERAL):
         return True
-    near = _follows(first, second, NEAR, log)
+    # Wrappers and summaries repeat an error in vague words, however many lines later.
+    could_repeat = near or second.form in (VAGUE, UNSURE) or second.form.library == first.form.library
     if first.request is not None and second.request is not None:
-        return isclose(first.request, second.request, rel_tol=0.01) and _one_only_repeats(first, second, near)
+        # Two mentions of one size are one failure, unless each brings further figures of its own.
+        is_repeated = could_repeat and len(second.figures) == 1
+        is_completed = near and len(first.figures) == 1
+        return (is_repeated or is_completed) and isclose(first.request, second.request, rel_tol=0.01)
     if second.form.cause and second.form.cause != first.form.cause:
         return near and first.says_nothing
     if first.form.warning and not second.form.warning:
         return False
     if second.request is not None:  # the size follows the words of failure, as in NCCL's two lines
         return near and not first.form.cause
-    return near or _related(first, second)
-
-
-def _one_only_repeats(first: Failure, second: Failure, near: bool) -> bool:
-    """Two mentions of one size are one failure, unless each brings further figures of its own."""
-    if set(second.figures) == {"request"}:
-        return near or _related(first, second)
-    return near and set(first.figures) == {"request"}
-
-
-def _related(first: Failure, second: Failure) -> bool:
-    """Wrappers and summaries repeat an error in vague words, however many lines later."""
-    return second.form in (VAGUE, UNSURE) or second.form.library == first.form.library
+    return could_repeat
 
 
 def _merged(first: Failure, second: Failure) -> Failure:

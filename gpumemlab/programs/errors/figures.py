@@ -7,51 +7,44 @@ from ...model.sizes import MiB
 from ..cause import TOLERANCE, Figures
 from .failures import Failure
 
-BOGUS_BYTES = 1 << 60  # WSL prints 2⁶⁴ B as a process's use, and pools print it for "no limit"
 SMALLEST_CONTEXT_BYTES = 128 * MiB
 
 
-def printed_sizes(failure: Failure) -> dict[str, int]:
-    """An absurd request is evidence; any other absurd figure stands for "unknown" or "no limit"."""
-    return {name: size for name, size in failure.figures.items() if name == "request" or 0 <= size < BOGUS_BYTES}
-
-
 def figures_of(failure: Failure) -> Figures:
-    sizes = failure.form.implied | printed_sizes(failure)
-    total, free, used = sizes.get("total"), sizes.get("free"), sizes.get("used")
+    return _completed(failure, **failure.form.implied | failure.figures)
+
+
+def _completed(
+    failure: Failure,
+    request: int | None = None,
+    total: int | None = None,
+    free: int | None = None,
+    used: int | None = None,
+    allocated: int | None = None,
+    cached: int | None = None,
+    reserved: int | None = None,
+    limit: int | None = None,
+    own: int = 0,  # which a container may also show
+    graphs: int = 0,
+    **others: int,
+) -> Figures:
+    """`forms.py` says what each figure is."""
     if used is not None and total is not None:
         free = max(0, total - used)
     elif used is not None and free is not None:
         total = used + free
-
-    allocated, reserved = sizes.get("allocated"), sizes.get("reserved")
-    if allocated is not None and "cached" in sizes:
-        reserved = allocated + sizes["cached"]
-
-    process = sizes.get("own") or None  # a container may show 0
-    pool = allocated if reserved is None else reserved
-    if process is None and total is not None and free is not None and pool is not None:
-        process = _own_among(failure.processes, total - free, pool)
-
-    request = failure.request
-    return Figures(
-        request=request,
-        segment=TORCH.segment(TORCH.rounded(request)) if request and failure.form.library == "torch" else None,
-        total=total,
-        free=free,
-        allocated=allocated,
-        reserved=reserved,
-        limit=sizes.get("limit"),
-        process=process,
-        private_pools=sizes.get("graphs", 0),
-    )
+    if allocated is not None and cached is not None:
+        reserved = allocated + cached
+    if not own and total and free is not None and allocated is not None:
+        own = _own_among(failure.processes, total - free, reserved or allocated)
+    segment = TORCH.segment(TORCH.rounded(request)) if request and failure.form.library == "torch" else None
+    return Figures(request, segment, total, free, allocated, reserved, limit, process=own, private_pools=graphs)
 
 
-def _own_among(processes: list[int], used: int, pool: int) -> int | None:
-    """In a container PyTorch does not know its own pid, and lists itself as "Process N"."""
-    listed = [size for size in processes if 0 < size < BOGUS_BYTES]
-    could_be_unlisted = used - sum(listed) >= pool + SMALLEST_CONTEXT_BYTES
-    if not listed or could_be_unlisted:
-        return None
-    large_enough = [size for size in listed if size >= pool * (1 - TOLERANCE)]
-    return min(large_enough, default=max(listed))
+def _own_among(processes: list[int], used: int, pool: int) -> int:
+    """In a container PyTorch does not know its own pid, and lists itself as "Process N". It is 0 if none can be it."""
+    could_be_unlisted = used - sum(processes) >= pool + SMALLEST_CONTEXT_BYTES
+    if could_be_unlisted or not processes:
+        return 0
+    large_enough = [size for size in processes if size >= pool * (1 - TOLERANCE)]
+    return min(large_enough, default=max(processes))

@@ -14,16 +14,18 @@ The figures that a wording can name:
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, eq=False)
 class Form:
     library: str  # a key of LIBRARIES
     openings: list[str]  # any one of them starts the message
-    details: list[str] = field(default_factory=list)  # each may follow
+    details: Sequence[str] = ()  # each may follow
     cause: str = ""  # where the wording alone proves it
-    why: str = ""  # it may quote the figures of the opening, in braces
+    why: str = ""
     fix: str = ""  # in place of the library's advice
     warning: bool = False  # the program carries on
     out_of_memory: bool = True  # false for an error that only reads like one
@@ -31,9 +33,9 @@ class Form:
     implied: dict[str, int] = field(default_factory=dict)  # figures that go without saying
 
 
-def host(library: str, *openings: str, fix: str = "", warning: bool = False, ends_line: bool = False) -> Form:
+def host(library: str, *openings: str, **options: Any) -> Form:
     why = "The allocation that failed was of host memory (RAM), not the GPU's."
-    return Form(library, list(openings), cause="host-memory", why=why, fix=fix, warning=warning, ends_line=ends_line)
+    return Form(library, list(openings), cause="host-memory", why=why, **options)
 
 
 # Words of failure that report none.
@@ -58,7 +60,61 @@ OTHER_STATUS = (
     "|driver version is insufficient|no CUDA-capable device|CUDA-capable device(s) is/are busy>"
 )
 
-NOT_OUT_OF_MEMORY = [
+# CUDA's own words, which any library may pass on.
+STATUS = Form(
+    "",
+    [
+        "<CUDA|HIP|CUDA driver|CUDA runtime> error<:| (2) :> out of memory",
+        "Triton Error [<CUDA|HIP>]: * out of memory",
+        "cudaErrorMemoryAllocation",
+        "CUDA_ERROR_OUT_OF_MEMORY",
+        "<hip|cuda|>ErrorOutOf<|Device>Memory",
+        "ALLOC_FAILED",
+        "ALLOCATION_FAILED",
+        "<thrust::|rmm::|cudf/|cupy/|gpu_hist>…std::bad_alloc",
+    ],
+)
+BARE_HOST = host("", "std::bad_alloc", "bad allocation", "MemoryError", ends_line=True)
+
+# Any library's words. The request is looked for on the line.
+VAGUE = Form(
+    "",
+    [
+        "out of memory",
+        "out of <GPU|device|CUDA|video> memory",
+        "out-of-memory",
+        "<CUDA|GPU> OOM",
+        "OUT_OF_<DEVICE_|>MEMORY",
+        "bad_alloc",
+        "MemoryError",
+        "not enough <GPU |device |CUDA |free |>memory",
+        "insufficient <GPU |device |CUDA |>memory",
+        "<not enough|insufficient|out of> VRAM",
+        "memory allocation <error|failed|failure>",
+        "failed to <cuda|hip>Malloc",
+        "<cuda|hip>Malloc<|Async|Managed><|(*)> failed",
+    ],
+)
+# Ports and nodes are allocated too: these count only beside a size, or a word for memory.
+UNSURE = Form(
+    "",
+    [
+        "<fail|failed|fails|unable|tried> to <|m>alloc",
+        "<cannot|could not|couldn't|can't> <allocate|malloc>",
+        "<error|failed|OOM> <when|while|> allocating",
+        "could not be allocated",
+        "allocation <of *|> fail",
+        "<alloc|allocator> fail",
+        "allocating * failed",
+    ],
+)
+
+GENERAL = STATUS, VAGUE, UNSURE
+
+# Where two match the same words, the first counts.
+FORMS = [
+    HARMLESS,
+    # Errors that only read like out of memory.
     Form(
         "",
         [
@@ -88,9 +144,7 @@ NOT_OUT_OF_MEMORY = [
         "kernel with compute-sanitizer. Otherwise check the driver, and that the GPU supports this kind of memory.",
         out_of_memory=False,
     ),
-]
-
-HOST = [
+    # Host memory.
     host(
         "torch",
         "DefaultCPUAllocator: <can't allocate|not enough> memory: you tried to allocate {request}",
@@ -149,9 +203,7 @@ HOST = [
         "OutOfMemoryError: Java heap space",
         "fatal error: runtime: out of memory",  # Go
     ),
-]
-
-PYTORCH = [
+    # PyTorch.
     Form("torch", ["Tried to allocate more than {request}"]),
     Form(
         "torch-mps",
@@ -223,9 +275,7 @@ PYTORCH = [
         ],
     ),
     Form("torch-async", ["Allocation on device"], ends_line=True),
-]
-
-SERVERS = [
+    # Inference servers and runtimes.
     Form(
         "sglang",
         ["Not enough memory. Please try to increase --mem-fraction-static"],
@@ -238,22 +288,17 @@ SERVERS = [
         implied={"allocated": 0, "reserved": 0},
     ),
     Form(
-        "vllm-cache",
-        ["{request} KV cache is needed, which is larger than the available KV cache memory ({available})"],
+        "vllm",
+        [
+            "{request} KV cache is needed, which is larger than the available KV cache memory ({available})",
+            "larger than the maximum number of tokens that can be stored in KV cache",
+            "No available memory for the cache blocks",
+            "not enough GPU memory available to serve even a single token",
+        ],
         cause="shortage",
-        why="One request of max_model_len needs more KV cache than the weights and activations leave.",
-    ),
-    Form(
-        "vllm-cache",
-        ["larger than the maximum number of tokens that can be stored in KV cache"],
-        cause="shortage",
-        why="The KV cache holds fewer tokens than max_model_len.",
-    ),
-    Form(
-        "vllm-cache",
-        ["No available memory for the cache blocks", "not enough GPU memory available to serve even a single token"],
-        cause="shortage",
-        why="The weights and activations leave nothing for a KV cache.",
+        why="The weights and activations leave too little for the KV cache of one request of max_model_len.",
+        fix="Lower max_model_len, or raise gpu_memory_utilization. If that is not enough, use a quantized model, or "
+        "more GPUs with tensor_parallel_size.",
     ),
     Form(
         "ggml",
@@ -290,9 +335,7 @@ SERVERS = [
         warning=True,
     ),
     Form("tensorrt", ["due to <insufficient memory|oom error> on requested size of {request}"], warning=True),
-]
-
-OTHER_LIBRARIES = [
+    # Other libraries.
     Form(
         "cupy",
         [
@@ -312,10 +355,10 @@ OTHER_LIBRARIES = [
         cause="cap",
         why="RMM's limiting adaptor has reached its limit.",
     ),
-    Form("rmm", ["Not enough room to grow, current/max/try size = {reserved}, {limit}, {request}"]),
     Form(
         "rmm",
         [
+            "Not enough room to grow, current/max/try size = {reserved}, {limit}, {request}",
             # The pool names its limit even when it was the driver that had no memory.
             "Maximum pool size exceeded (failed to allocate {request}): … cudaErrorMemoryAllocation",
             "CUDA error (failed to allocate {request}",
@@ -352,7 +395,7 @@ OTHER_LIBRARIES = [
         # Only in GiB: a program of a few MiB fails because something else has filled the pool.
         ["<request for|trying to allocate> {request} … BufferAssignment stats … total allocation: {program_gib}GiB"],
         cause="shortage",
-        why="The compiled XLA program needs {program} in all, more than its pool could give it.",
+        why="The total allocation of the compiled XLA program is more than its pool could give it.",
     ),
     Form(
         "xla",
@@ -404,58 +447,9 @@ OTHER_LIBRARIES = [
         cause="device-heap",
         why="Thrust, called inside a kernel, could not get its scratch space from the device heap.",
     ),
+    # Any library.
+    STATUS,
+    BARE_HOST,
+    VAGUE,
+    UNSURE,
 ]
-
-# CUDA's own words, which any library may pass on.
-STATUS = Form(
-    "",
-    [
-        "<CUDA|HIP|CUDA driver|CUDA runtime> error<:| (2) :> out of memory",
-        "Triton Error [<CUDA|HIP>]: * out of memory",
-        "cudaErrorMemoryAllocation",
-        "CUDA_ERROR_OUT_OF_MEMORY",
-        "<hip|cuda|>ErrorOutOf<|Device>Memory",
-        "ALLOC_FAILED",
-        "ALLOCATION_FAILED",
-        "<thrust::|rmm::|cudf/|cupy/|gpu_hist>…std::bad_alloc",
-    ],
-)
-BARE_HOST = host("", "std::bad_alloc", "bad allocation", "MemoryError", ends_line=True)
-
-# Any library's words. The request is looked for on the line.
-VAGUE = Form(
-    "",
-    [
-        "out of memory",
-        "out of <GPU|device|CUDA|video> memory",
-        "out-of-memory",
-        "<CUDA|GPU> OOM",
-        "OUT_OF_<DEVICE_|>MEMORY",
-        "bad_alloc",
-        "MemoryError",
-        "not enough <GPU |device |CUDA |free |>memory",
-        "insufficient <GPU |device |CUDA |>memory",
-        "<not enough|insufficient|out of> VRAM",
-        "memory allocation <error|failed|failure>",
-        "failed to <cuda|hip>Malloc",
-        "<cuda|hip>Malloc<|Async|Managed><|(*)> failed",
-    ],
-)
-# Ports and nodes are allocated too: these count only beside a size, or a word for memory.
-UNSURE = Form(
-    "",
-    [
-        "<fail|failed|fails|unable|tried> to <|m>alloc",
-        "<cannot|could not|couldn't|can't> <allocate|malloc>",
-        "<error|failed|OOM> <when|while|> allocating",
-        "could not be allocated",
-        "allocation <of *|> fail",
-        "<alloc|allocator> fail",
-        "allocating * failed",
-    ],
-)
-
-GENERAL = STATUS, VAGUE, UNSURE
-
-# Where two match the same words, the first counts.
-FORMS = [HARMLESS, *NOT_OUT_OF_MEMORY, *HOST, *PYTORCH, *SERVERS, *OTHER_LIBRARIES, STATUS, BARE_HOST, VAGUE, UNSURE]

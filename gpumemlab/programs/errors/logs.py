@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from itertools import accumulate
+from typing import Any
 
 from .wording import DROPPED, UNIT
 
-_UNICODE_ESCAPE = re.compile(r"\\{1,8}u(00[0-9a-fA-F]{2}|2502)")
 _PREFIXES = (
     r"\[(?!Upstream|[^\]\n]{0,80} memory)[^\]\n]{0,80}\]:?",  # [rank0]:, but not a message in brackets
     r"\([^()\n]{0,60}pid=[^()\n]{0,60}\)",  # (Worker pid=12)
@@ -24,7 +24,8 @@ _PREFIXES = (
     r"[>|#]",  # quotations and comments
 )
 # Applied in order: a pattern, and what takes its place.
-_CLEANING = (
+_CLEANING: Any = (
+    (r"\\{1,8}u(00[0-9a-fA-F]{2}|2502)", lambda escape: chr(int(escape[1], 16))),
     (r'(?m)^\{"log": ?"|(?:\\r)?(?:\\n)?","stream":"std\w+","time":"[^"\n]*"\}$', ""),  # Docker's JSON lines
     (r"\\{1,8}[nr]|\r\n?|<br ?/?>", "\n"),
     (r"(?:\x1b|\\{1,8}(?:x1b|033|e)|#033|\^\[|␛|�)\[[0-9;]{0,20}[mK]|\[[0-9;]{1,20}m", ""),  # colours
@@ -41,11 +42,11 @@ _CLEANING = (
 class Log:
     """`text` is the log in lower case and without white space; positions are in it."""
 
-    def __init__(self, raw: str) -> None:
-        cleaned = _UNICODE_ESCAPE.sub(lambda escape: chr(int(escape[1], 16)), raw)
+    def __init__(self, text: str) -> None:
         for pattern, replacement in _CLEANING:
-            cleaned = re.sub(pattern, replacement, cleaned)
-        self.lines = [line for line in cleaned.lower().splitlines() if line.strip()]
+            text = re.sub(pattern, replacement, text)
+        self.lines = [line for line in text.lower().splitlines() if line.strip()]
+        self.lines.append("")  # so that each has a next
         words = " ".join(self.lines).split()
         self.text = "".join(words)
         self._word_ends = set(accumulate(map(len, words)))

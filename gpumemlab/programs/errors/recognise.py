@@ -10,16 +10,12 @@ from .failures import find_failures
 
 def is_out_of_memory(error: BaseException) -> bool:
     """True if the error, or one that led to it, is a failed allocation of GPU or host memory."""
-    waiting, seen = [error], set()
-    while waiting:
-        current = waiting.pop()
-        if id(current) in seen:
-            continue
-        seen.add(id(current))
+    chain = [error]
+    for current in chain:  # which grows on the way
         failures = find_failures(excerpt(f"{type(current).__name__}: {current}"))
         if isinstance(current, MemoryError) or any(failure.form.out_of_memory for failure in failures):
             return True
-        waiting += _origins(current)
+        chain += [origin for origin in _origins(current) if origin not in chain]
     return False
 
 

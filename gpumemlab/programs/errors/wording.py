@@ -20,6 +20,7 @@ from itertools import product
 NUMBER = r"-?\d(?:,?\d){0,30}(?:\.\d{1,12})?(?:e\+\d\d?)?"
 UNIT = r"[kmgtpe]i?b|bytes?|b"
 DROPPED = "\"'`"
+BOGUS_BYTES = 1 << 60  # WSL prints 2⁶⁴ B as a process's use, and pools print it for "no limit"
 SYMBOLS = {
     "#": r"[\d.]{1,20}",
     "*": ".{0,40}?",
@@ -37,9 +38,7 @@ _DECIMAL_COMMA = re.compile(r",(?=\d\d?$)")  # C's printf in a German or Russian
 
 
 def squeeze(text: str) -> str:
-    for character in DROPPED:
-        text = text.replace(character, "")
-    return "".join(text.lower().split())
+    return re.sub(rf"[\s{DROPPED}]", "", text.lower())
 
 
 @cache
@@ -66,10 +65,13 @@ def _translate(token: str) -> str:
 
 
 def sizes_in(match: re.Match[str]) -> dict[str, int]:
+    """An absurd request is evidence. Any other absurd figure stands for "unknown" or "no limit", and is left out."""
     sizes = {}
     for name, text in match.groupdict().items():
         figure, _, unit = name.partition("_")
-        sizes[figure] = read_size(text if text[-1].isalpha() else text + unit)
+        size = read_size(text + unit)  # a unit that was printed comes first, and so counts
+        if figure == "request" or 0 <= size < BOGUS_BYTES:
+            sizes[figure] = size
     return sizes
 
 
