@@ -652,3 +652,9 @@ threading.Thread(target=lambda: cupy.empty(2000)).start()""")
 def test_a_bad_number_of_steps_is_rejected(steps):
     with pytest.raises(gpumemlab.InputError, match="steps"):
         gpumemlab.trace("true", steps=steps)
+
+
+def test_rules_that_cannot_be_measured_set_no_budget(build):
+    traced = gpumemlab.trace(build("cuMemAlloc(&a, 8); cuMemAlloc(&b, 2L << 30);"))
+    assert "sim:h100" in traced.notes[-1]
+    assert traced.analysis.fits is False

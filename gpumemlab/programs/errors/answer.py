@@ -50,13 +50,13 @@ class Explanation(Answer):
     headline: str
     evidence: str
     steps: list[str]  # the fixes, or for an unknown cause the checks, likeliest first
-    experiment: str | None = None
+    experiment: str | None
+    found: bool  # whether the text holds an out-of-memory error
+    symptoms: str  # the experiments to run for each symptom, where nothing points to one
+    file: str = field(compare=False)
     figures: dict[str, int] = field(default_factory=dict)
     parts: dict[str, int] = field(default_factory=dict)  # the GPU's total, by who used it
-    earlier: list[str] = field(default_factory=list)  # the errors before the one explained
-    found: bool = True  # whether the text holds an out-of-memory error
-    symptoms: str = ""  # the experiments to run for each symptom, where nothing points to one
-    file: str = field(default="", compare=False)
+    earlier: list[str] = field(default_factory=list)  # the last few errors before the one explained
 
     @property
     def fix(self) -> str:

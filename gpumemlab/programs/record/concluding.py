@@ -146,4 +146,7 @@ def _cost(sources: list[Source], notes: list[str]) -> Analysis:
         return cost(sources)
     except (InputError, RunError, OutOfMemory) as error:
         notes.append(f"The prediction is by the rules of {REFERENCE}, not this GPU's own: {error}.")
-        return cost(sources, device=REFERENCE)
+        for source in sources:  # to name it to `cost` would also ask whether the program fits on it
+            if source.trace.device:
+                source.trace.device = REFERENCE
+        return cost(sources)

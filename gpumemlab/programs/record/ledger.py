@@ -88,14 +88,15 @@ class Ledger:
         used, requested = self._peak
         if not used or used < requested:
             return [AccountRow("unmeasured", 0)]
-        rows, waste = [], Counter[str]()
+        rows = []
+        waste = {}  # by line
         for (cause, where), size in self._at_peak.items():
             if cause == "waste":
                 waste[where] = size
             elif size:
                 rows.append(AccountRow(cause, size, where))
         # Lines share pages, so only the sum is exact. It is negative if a page was billed to another call.
-        total = waste.total()
+        total = sum(waste.values())
         if total > 0:
             rows.append(AccountRow("waste", total, max(waste, key=waste.__getitem__)))
         elif total:

@@ -88,7 +88,7 @@ def _version(path: Path) -> int | None:
 def tracing_environment(folder: Path, steps: int | None) -> dict[str, str]:
     """The caller's environment, with all that makes a program record its events in the folder."""
     if sys.platform != "linux":
-        raise RunError(f"tracing works only on Linux, not {platform.system()}: trace there, and `cost` the file here")
+        raise RunError("tracing works only on Linux: trace there, and `cost` the file here")
     if os.environ.get(HOOK):
         raise RunError(f"another profiler is attached ({HOOK} is {os.environ[HOOK]}): trace the program without it")
     return os.environ | {
