@@ -115,17 +115,29 @@ def pools_on(ordinal: int | None) -> Iterator[list[LibraryPool]]:
         yield pools
 
 
+def each_pool(ordinal: int | None) -> Iterator[LibraryPool]:
+    """The pools on a GPU; none where this process has no context there.
+
+    That GPU is current only during the loop, so use each pool within it.
+    """
+    if ordinal in driver.active_ordinals():
+        with driver.entered(ordinal):
+            if cupy := sys.modules.get("cupy"):
+                yield CupyPool(cupy)
+            # An allocator that replaces PyTorch's own, such as RMM's, raises an error at every question.
+            if (torch := started_torch()) and torch.cuda.get_allocator_backend() != "pluggable":
+                yield TorchPool(torch, ordinal)
+
+
 def trim_pools(ordinal: int | None, library: str | None = None) -> None:
     """Give back the cached segments that hold no array: of one library's pool, or of all."""
-    with pools_on(ordinal) as pools:
-        for pool in pools:
-            if library in (None, pool.library):
-                pool.trim()
+    for pool in each_pool(ordinal):
+        if library in (None, pool.library):
+            pool.trim()
 
 
 def reserved_bytes(ordinal: int) -> int:
-    with pools_on(ordinal) as pools:
-        return sum(pool.reserved_bytes() for pool in pools)
+    return sum(pool.reserved_bytes() for pool in each_pool(ordinal))
 
 
 def working_ordinal() -> int | None:
