@@ -11,8 +11,7 @@ from ...plots.answer import Answer, Table
 from ..cause import ALLOCATED, CACHED, Verdict, find_cause
 from .advice import SYMPTOMS, advice_for
 from .excerpts import excerpt
-from .failures import Failure, find_failures
-from .figures import figures_of
+from .failures import Failure, figures_of, find_failures
 from .forms import GENERAL
 
 MOST_EARLIER = 5
