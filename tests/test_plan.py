@@ -84,7 +84,7 @@ def test_the_heap_the_stack_and_the_reserve_count():
 
 def test_an_fft_workspace_that_grows_with_n():
     demand = Demand({"buffers": [WORK], "reserve": 0, "fft": [{"length": 1000, "batch_per_item": 2}]}, {})
-    memory = Memory(resolve("sim:h100"), H100, "malloc")
+    memory = Memory(resolve("sim:h100"), H100, demand.spec)
     pricing, n = solve(demand, memory, lambda length, batch: 8 * length * batch + 1000)
     assert n == pytest.approx(H100.free_bytes / (3 * 4096 + 16_000), rel=0.011)
     assert pricing.fits(n) and pricing.requests(n)[-1].size == 16_000 * n + 1000
@@ -117,7 +117,7 @@ def test_a_plan_without_n_says_whether_it_fits(tmp_path):
 @given(st.lists(st.integers(1, 50 * MiB), max_size=4))
 def test_on_a_gpu_with_regions_the_bytes_short_are_exact(sizes):
     made = gpumemlab.plan({"buffers": [{"size": size} for size in [*sizes, 1400 * MiB]]}, "sim:gtx690-windows")
-    assert made.pricing._pack(1, made.short_bytes).fits and not made.pricing._pack(1, made.short_bytes - 1).fits
+    assert made.pricing.pack(1, made.short_bytes).fits and not made.pricing.pack(1, made.short_bytes - 1).fits
 
 
 def test_no_region_holds_it():
@@ -173,7 +173,7 @@ def test_what_is_no_plan_gets_a_sentence(call, source, message):
 
 def test_any_n_as_people_type_it():
     made = plan(WORK)
-    assert made.at("1,000") == made.at(1e3) == made.at(1000)
+    assert made.at("1,000").to_dict() == made.at(1e3).to_dict() == made.at(1000).to_dict() != made.to_dict()
     with pytest.raises(InputError, match="0 or more"):
         made.at(-1)
 

@@ -4,75 +4,99 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager
 from functools import cached_property
+from itertools import starmap
 from typing import Any
 
 from ...device import driver
 from ...device.allocators import ALLOCATORS
 from ...device.backends.base import SHARED_FRACTION
-from ...device.devices import DeviceInfo
 from ...device.profiles import profile
 from ...device.sharing import require_alone
 from ...device.workers import Session
 from ...model.errors import InputError, RunError
+from ...model.packing import Packed
 from ...model.pytorch import with_pytorch
 from ...model.reading import paused_collector
-from ...model.sizes import exact_size, format_size, parse_count, round_up
+from ...model.search import largest
+from ...model.sizes import MiB, exact_size, format_size, parse_count, round_up
 from ...plots import markup
 from ...plots.answer import Answer, Row, Table
 from .allocate import allocates, buffers, require_few
 from .memory import Memory
-from .plan_file import Demand, Request
-from .pricing import Outcome, Pricing
+from .plan_file import Request
+from .pricing import Pricing
 
-NAMED_BUFFERS = 5  # in the bar
 SIZES = "cost_bytes", "left_bytes", "short_bytes", "host_bytes", "overhead_bytes"
 JSON_ATTRIBUTES = "n", "fits", *SIZES, "allocator", "buffers", "flat", "notes"
 
 
 class Plan(Answer):
-    """`n` is None for a plan with nothing per item, and 0 where no n fits. The sizes are those at `shown_n`."""
+    """The buffers at `shown_n`. `n` is the same, but None for a plan with nothing per item, and 0 where no n fits."""
 
-    def __init__(
-        self, target: DeviceInfo, demand: Demand, memory: Memory, pricing: Pricing, n: int | None, overhead_bytes: int
-    ) -> None:
-        self.target, self._demand, self._memory, self.pricing = target, demand, memory, pricing
-        self.spec, self.profile, self.notes = demand.spec, memory.profile, memory.notes
-        self.allocator, self.available_bytes = self.spec.allocator, pricing.available_bytes
-        self.n, self.shown_n, self.overhead_bytes = n, n or self.spec.multiple_of, overhead_bytes
-        self._requests, self._outcome = pricing.requests(self.shown_n), pricing.at(self.shown_n)
-        self.fits, self.cost_bytes = self._outcome.fits, self._outcome.cost_bytes
-        self.left_bytes, self.short_bytes = self._outcome.left_bytes, self._outcome.short_bytes
+    def __init__(self, pricing: Pricing, n: int | None, shown_n: int, overhead_bytes: int) -> None:
+        self.pricing, self.n, self.shown_n, self.overhead_bytes = pricing, n, shown_n, overhead_bytes
+        memory = pricing.memory
+        self.spec, self.allocator = memory.spec, memory.spec.allocator
+        self.target, self.profile, self.notes = memory.gpu, memory.profile, memory.notes
+        self.available_bytes = memory.available_bytes
+        self._requests = pricing.requests(shown_n)
+        self.costs = memory.limit_costs + pricing.packed(shown_n).costs  # the drops in free memory
+        self.cost_bytes = sum(self.costs)
+        self.left_bytes = max(0, self.available_bytes - self.cost_bytes)  # with the reserve
+        self.short_bytes, self.reason = self._shortfall(memory, pricing.packed(shown_n))
+        self.fits = not self.short_bytes
         listed = zip(self.spec.buffers, self._requests, strict=False)
         self.host_bytes = sum(request.size * request.copies for buffer, request in listed if buffer.host_copy)
-        self._limits = {name: getattr(self.spec, name) for name in pricing.limit_costs}
         self._proof: dict[str, bool | None] = {}
 
-    def at(self, n: int | float | str) -> Outcome:
-        """The cost at any n, and the reason where it does not fit."""
+    def _shortfall(self, memory: Memory, packed: Packed) -> tuple[int, str]:
+        """How many bytes are missing, and why."""
+        needs = f"it costs {format_size(self.cost_bytes)}"
+        if reserve := self.spec.reserve:
+            needs += f" beside the reserve of {format_size(reserve)}"
+        short = max(0, self.cost_bytes + reserve - self.available_bytes)
+        over_limit = packed.pool_bytes - memory.pool_headroom_bytes
+        if over_limit > short:
+            return over_limit, f"the pool would grow by {format_size(packed.pool_bytes)}, past its limit"
+        if short:
+            return short, f"{needs}, and {format_size(self.available_bytes)} can be allocated"
+        if packed.fits:
+            return 0, ""
+        too_little = largest(lambda more_bytes: not self.pricing.pack(self.shown_n, more_bytes).fits, guess=MiB)
+        sizes = " and ".join(map(format_size, memory.regions))
+        return too_little + 1, f"{needs}, and the GPU has regions of {sizes} that no buffer can span"
+
+    def at(self, n: int | float | str) -> Plan:
+        """The same buffers at any n. Where they do not fit, `reason` says why."""
         n = parse_count(n)
         if n < 0:
             raise InputError(f"n must be 0 or more, not {n:,}")
-        return self.pricing.at(n)
+        return Plan(self.pricing, n, n, self.overhead_bytes)
 
     @cached_property
     def buffers(self) -> list[Row]:
         """Each buffer's request and the drop in free memory that it causes."""
-        requests = [Request(name, size) for name, size in self._limits.items()] + self._requests
-        costs = [*self.pricing.limit_costs.values(), *self._outcome.costs]
+        limits = starmap(Request, self.spec.limits.items())
         return [
-            {"name": name, "size_bytes": size, "count": count, "requested_bytes": size * count, "cost_bytes": cost}
-            for (name, size, count, *_), cost in zip(requests, costs, strict=True)
+            {
+                "name": request.name,
+                "size_bytes": request.size,
+                "count": request.copies,
+                "requested_bytes": request.size * request.copies,
+                "cost_bytes": cost,
+            }
+            for request, cost in zip([*limits, *self._requests], self.costs, strict=True)
         ]
 
     @cached_property
     @paused_collector()
     def flat(self) -> dict[str, Any] | None:
         """One flat allocation's n, size and aligned offsets, where it would fit more."""
-        pricing = Pricing(self.spec, self._memory, lambda n: [_side_by_side(self.pricing.requests(n))[0]])
+        pricing = Pricing(self.pricing.memory, lambda n: [_side_by_side(self.pricing.requests(n))[0]])
         failing_n = (self.n or 0) + self.spec.multiple_of
-        if self._demand.ffts_grow or self.pricing.fits(failing_n) or not pricing.fits(failing_n):
+        if self.spec.ffts_grow or self.pricing.fits(failing_n) or not pricing.fits(failing_n):
             return None
-        n = pricing.largest_n() if self._demand.grows else None
+        n = None if self.n is None else pricing.largest_n()
         whole, offsets = _side_by_side(self.pricing.requests(n or failing_n))
         return {"n": n, "size_bytes": whole.padded_size, "offsets": offsets}
 
@@ -81,14 +105,14 @@ class Plan(Answer):
         if not self.target.simulated and self.target.ordinal in driver.active_ordinals():
             raise InputError("this process has a CUDA context, so a worker's would not fit beside it: use allocate()")
         require_few(self._requests)
-        fits = self.pricing.fits_without_pool_limit  # a worker's pool has none
+        packed = self.pricing.packed  # and not `fits`, as a worker's pool has no limit
         sizes, next_n = [self.shown_n], self.shown_n + self.spec.multiple_of
-        if self.n and not self.spec.reserve and not fits(next_n):
+        if self.n and not self.spec.reserve and not packed(next_n).fits:
             sizes.append(next_n)
         allocator = self._worker_allocator()
         with Session(self.target, allow_fill=allow_fill, processes=len(sizes), allocators=[allocator]) as session:
-            found = {n: session.run(allocates, allocator, self._limits, self.pricing.requests(n)) for n in sizes}
-        as_predicted = all(found[n] == fits(n) for n in sizes)
+            found = {n: session.run(allocates, allocator, self.spec.limits, self.pricing.requests(n)) for n in sizes}
+        as_predicted = all(found[n] == packed(n).fits for n in sizes)
         self._proof = {
             "allocates": found[self.shown_n],
             "next_allocates": found.get(next_n),
@@ -109,22 +133,22 @@ class Plan(Answer):
         if self.target.simulated:
             raise InputError("this plan is for a simulated GPU: to allocate it, plan for a real one as it is")
         if not self.fits:
-            raise RunError(self.verdict()[0])
+            raise RunError(self._sentence())
         require_few(self._requests)
         if not allow_fill and self.cost_bytes > self.available_bytes // SHARED_FRACTION:
             require_alone(self.target)
         return buffers(self.spec, self._requests, self.target.ordinal, self.cost_bytes)
 
-    def _sentence(self, outcome: Outcome) -> str:
-        subject = "The plan" if self.n is None else f"n = {outcome.n:,}"
+    def _sentence(self) -> str:
+        subject = "The plan" if self.n is None else f"n = {self.shown_n:,}"
         where = f"on {self.target.name} with {self.allocator}"
-        if not outcome.fits:
-            return f"{subject} does not fit {where}, by {exact_size(outcome.short_bytes)}: {outcome.reason}."
-        cost, left = format_size(outcome.cost_bytes), format_size(outcome.left_bytes)
+        if not self.fits:
+            return f"{subject} does not fit {where}, by {exact_size(self.short_bytes)}: {self.reason}."
+        cost, left = format_size(self.cost_bytes), format_size(self.left_bytes)
         return f"{subject} fits {where}: it costs {cost} and leaves {left}."
 
     def verdict(self) -> list[str]:
-        lines = [self._sentence(self._outcome)]
+        lines = [self._sentence()]
         if proof := self._proof:
             verdict = "Verified" if proof["as_predicted"] else "NOT as predicted"
             outcome = "the plan allocates" if proof["allocates"] else "the plan runs out of memory"
@@ -136,21 +160,20 @@ class Plan(Answer):
             lines.append(f"The host copies need {format_size(self.host_bytes)} of host memory.")
         return lines
 
-    def bar(self, n: int, scale: int = 0, titled: bool = True) -> markup.Html:
-        """The GPU filling up at this n. `scale` is the size that fills the width."""
-        outcome, reserve = self.at(n), self.spec.reserve
-        if outcome.fits:
-            parts = dict(self.pricing.limit_costs)
-            for request, cost in zip(self.pricing.requests(n)[:NAMED_BUFFERS], outcome.costs, strict=False):
-                parts[f"“{request.name}”"] = cost
-            parts["other buffers"] = sum(outcome.costs[NAMED_BUFFERS:])
-            parts |= {"reserve": reserve, "left": outcome.left_bytes - reserve}
-        else:
-            parts = {"what fits": outcome.cost_bytes + reserve - outcome.short_bytes, "short": outcome.short_bytes}
-        return markup.bar(parts, self._sentence(outcome) if titled else "", max(scale, sum(parts.values())))
+    def figure(self, title: str = "", scale: int = 0) -> markup.Html:
+        """The GPU filling up. `scale` is the size that fills the width."""
+        parts = {
+            "the plan": self.cost_bytes - self.short_bytes,
+            "reserve": self.spec.reserve,
+            "left": self.left_bytes - self.spec.reserve if self.fits else 0,
+            "short": self.short_bytes,
+        }
+        return markup.bar(parts, title, max(scale, sum(parts.values())))
 
-    def figure(self) -> markup.Html:
-        return self.bar(self.shown_n, titled=False)
+    def bar(self, n: int, scale: int = 0) -> markup.Html:
+        """The figure at any n, under its verdict."""
+        at_n = self if self.n is None else self.at(n)
+        return at_n.figure(at_n._sentence(), scale)
 
     def tables(self) -> list[Table]:
         tables = [Table(self.buffers)]

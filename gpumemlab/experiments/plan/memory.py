@@ -9,37 +9,40 @@ from ...device import driver, nvml
 from ...device.allocators import ALLOCATORS
 from ...device.devices import DeviceInfo
 from ...device.handle import GPU
-from ...device.pools import pools_on, torch_settings
+from ...device.pools import each_pool, torch_settings
 from ...device.workers import Session
 from ...model.errors import InputError
 from ...model.profile import Profile
 from ...model.pytorch import with_pytorch
-from ...model.sizes import format_size
+from ...model.sizes import MAX_BYTES, format_size
+from .plan_file import PlanFile
 
 CUPY_VARIABLE = "CUPY_GPU_MEMORY_LIMIT"
 
 
 class Memory:
-    def __init__(self, gpu: DeviceInfo, profile: Profile, allocator: str) -> None:
+    def __init__(self, gpu: DeviceInfo, profile: Profile, spec: PlanFile) -> None:
+        self.gpu, self.spec = gpu, spec
         self.profile = profile  # with the allocator's rules as this process's settings make them
-        self.free_bytes = profile.free_bytes
-        self.stack_limit: int | None = None  # None: the default
-        self.pool_headroom_bytes: int | None = None  # how much more the pool may take, where it has a limit
+        self.pool_headroom_bytes = MAX_BYTES  # how much more the pool may take
         self.gaps: list[int] = []  # the pool's cached blocks in segments that it cannot give back
         self.notes = [gpu.note] if gpu.note else []
         if profile.withheld_bytes is None:
             self.notes.append("This GPU was never filled to measure its last pages, so two are left out.")
-        if library := ALLOCATORS[allocator].pool:
+        if library := ALLOCATORS[spec.allocator].pool:
             self._count_pool(gpu, library)
-        if gpu.simulated:
-            return
-        if context := driver.own_context(gpu.ordinal):
-            self.free_bytes, self.stack_limit = context["free"], context["stack"]
-        elif (free := nvml.usage(gpu.spec).free_bytes) is not None and profile.context_bytes:
-            self.free_bytes = max(0, free - profile.context_bytes)
-        else:
-            with Session(gpu) as session:
-                self.free_bytes = session.run(GPU.free_memory)
+
+        free_bytes, stack_now = profile.free_bytes, None
+        if not gpu.simulated:
+            free_bytes, stack_now = _read_now(gpu, profile)
+        self.limit_costs = []  # what it costs to raise each of `spec.limits`
+        if spec.heap:
+            self.limit_costs.append(profile.heap_cost(spec.heap) + profile.heap_rules().module_bytes)
+        if spec.stack:
+            paid = profile.stack_cost(stack_now) if stack_now else 0
+            self.limit_costs.append(profile.stack_cost(spec.stack) - paid)
+        self.available_bytes = sum(profile.regions(free_bytes))
+        self.regions = profile.regions(free_bytes - spec.reserve - sum(self.limit_costs))  # for the buffers
 
     def _count_pool(self, gpu: DeviceInfo, library: str) -> None:
         if library == "torch" and (settings := torch_settings()).text:
@@ -47,8 +50,8 @@ class Memory:
             self.profile = self.profile.model_copy(update={"allocators": allocators})
             self.notes.append(f"This process's allocator settings are counted: {settings.text}.")
         limit, reserved = _limit_before_use(gpu, library, self.profile.total_bytes), 0
-        with pools_on(None if gpu.simulated else gpu.ordinal) as pools:
-            for pool in [pool for pool in pools if pool.library == library]:
+        for pool in each_pool(None if gpu.simulated else gpu.ordinal):
+            if pool.library == library:
                 # The cache is emptied, not just counted: a small buffer could split a segment that a large one needs.
                 before = pool.reserved_bytes()
                 pool.trim()
@@ -60,6 +63,17 @@ class Memory:
         if limit:
             self.pool_headroom_bytes = max(0, limit - reserved)
             self.notes.append(f"This process limits the pool to {format_size(limit)}.")
+
+
+def _read_now(gpu: DeviceInfo, profile: Profile) -> tuple[int, int | None]:
+    """The free memory that a context on a real GPU has, and its stack limit if this process has made that context."""
+    if context := driver.own_context(gpu.ordinal):
+        return context["free"], context["stack"]
+    free = nvml.usage(gpu.spec).free_bytes
+    if free is not None and profile.context_bytes:
+        return free - profile.context_bytes, None
+    with Session(gpu) as session:
+        return session.run(GPU.free_memory), None
 
 
 def _limit_before_use(gpu: DeviceInfo, library: str, total_bytes: int) -> int | None:

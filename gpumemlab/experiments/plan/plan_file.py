@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from itertools import islice
+from dataclasses import dataclass
+from itertools import count, islice
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -23,7 +24,8 @@ MAX_COUNT = 10**12
 Source = str | Path | Mapping[str, Any] | Callable[[int], Any]
 
 
-class Request(NamedTuple):
+@dataclass(slots=True)
+class Request:
     """A buffer at one n."""
 
     name: str
@@ -58,13 +60,13 @@ class Buffer(Schema):
     def at(self, n: int, number: int) -> Request:
         is_list = self.count_per_item is not None
         default_count = 0 if is_list else 1
-        count = default_count if self.count is None else self.count
+        copies = default_count if self.count is None else self.count
         return Request(
             self.name or f"buffer {number}",
             self.size + self.size_per_item * n,
-            count + (self.count_per_item or 0) * n,
+            copies + (self.count_per_item or 0) * n,
             max(self.alignment, BASE_ALIGNMENT),
-            is_list or count != 1,
+            is_list or copies != 1,
         )
 
 
@@ -89,6 +91,14 @@ class PlanFile(Schema):
     multiple_of: Count = Field(default=1, ge=1, le=MAX_COUNT)
     fft: list[Fft] = Field(default=[], max_length=20)
 
+    @property
+    def limits(self) -> dict[str, int]:
+        return self.model_dump(include={"heap", "stack"}, exclude_none=True)
+
+    @property
+    def ffts_grow(self) -> bool:
+        return any(fft.batch_per_item for fft in self.fft)
+
     @field_validator("buffers", mode="before")
     @classmethod
     def _few_enough(cls, buffers: Any) -> Any:
@@ -110,20 +120,23 @@ class Demand:
         for name, uses in Counter(buffer.name for buffer in self.spec.buffers).items():
             if name and uses > 1:
                 raise InputError(f"buffers: the name {name!r} is given twice")
-        self.ffts_grow = any(fft.batch_per_item for fft in self.spec.fft)
         per_item = any({"size_per_item", "count_per_item"} & buffer.model_fields_set for buffer in self.spec.buffers)
-        self.grows = bool(self._function) or per_item or self.ffts_grow
+        self.grows = bool(self._function) or per_item or self.spec.ffts_grow
 
     def at(self, n: int) -> list[Request]:
         if not self._function:
             return [buffer.at(n, number) for number, buffer in enumerate(self.spec.buffers, 1)]
         sizes = self._function(n)
-        if not isinstance(sizes, Mapping):
-            listed = sizes if isinstance(sizes, Iterable) and not isinstance(sizes, str) else [sizes]
-            sizes = {f"buffer {number}": size for number, size in enumerate(islice(listed, MAX_BUFFERS + 1), 1)}
+        if isinstance(sizes, Mapping):
+            names, sizes = map(str, sizes), sizes.values()
+        else:
+            names = map("buffer {}".format, count(1))
+        if isinstance(sizes, str) or not isinstance(sizes, Iterable):
+            sizes = [sizes]
+        sizes = list(islice(sizes, MAX_BUFFERS + 1))
         if len(sizes) > MAX_BUFFERS:
             raise InputError(f"at n = {n:,} there are over {MAX_BUFFERS:,} buffers: use count_per_item instead")
-        return [Request(str(name), _size(name, size)) for name, size in sizes.items()]
+        return list(map(_request, names, sizes))
 
 
 def _read(source: Source) -> PlanFile:
@@ -136,12 +149,12 @@ def _read(source: Source) -> PlanFile:
     raise InputError(f"a plan is a file's path, its content as a dict, or a function of n, not {source!r:.60}")
 
 
-def _size(name: object, size: Any) -> int:
+def _request(name: str, size: Any) -> Request:
     """The search may try an n whose sizes are beyond what `parse_size` allows. Those need only not fit."""
     is_number = isinstance(size, (int, Real))
     if is_number and size >= 0 and size % 1 == 0:
-        return min(int(size), MAX_BYTES)
+        return Request(name, min(int(size), MAX_BYTES))
     try:
-        return parse_size(size)
+        return Request(name, parse_size(size))
     except InputError as error:
         raise InputError(f"buffers: {name!r}: {error}") from None

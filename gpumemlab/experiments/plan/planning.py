@@ -8,10 +8,9 @@ from functools import partial
 from typing import Any
 
 from ...device.allocators import ALLOCATORS
-from ...device.devices import DeviceInfo
+from ...device.devices import DeviceInfo, resolve
 from ...device.handle import GPU
 from ...device.overhead import overhead
-from ...device.pools import working_gpu
 from ...device.profiles import profile
 from ...device.workers import Session
 from ...model.errors import InputError, Skipped
@@ -37,7 +36,7 @@ def plan(source: Source | Demand, device: object = "auto", gpu_memory: int | str
     `options` are a plan file's other keys: reserve, heap, stack, allocator, multiple_of and fft.
     """
     demand = source if isinstance(source, Demand) else Demand(source, options)
-    gpu = working_gpu("sim:h100" if device == "auto" and gpu_memory is not None else device)
+    gpu = resolve("sim:h100" if device == "auto" and gpu_memory is not None else device)
     allocator = ALLOCATORS[demand.spec.allocator]
     if allocator.host:
         raise InputError(f"allocator: {allocator.name} is host memory, and a plan sizes device memory")
@@ -47,14 +46,14 @@ def plan(source: Source | Demand, device: object = "auto", gpu_memory: int | str
     workspace, overhead_bytes = partial(_fft_workspace, gpu, rules), 0
     if gpu_memory is not None:
         taken = overhead(rules)  # the plan's reserve is for the libraries
-        free_bytes = taken.available(gpu_memory) + rules.free_bytes - sum(rules.regions())
-        total_bytes = free_bytes + rules.total_bytes - rules.free_bytes
-        rules = rules.model_copy(update={"free_bytes": free_bytes, "total_bytes": total_bytes})
+        more = taken.available(gpu_memory) - sum(rules.regions())
+        sizes = {"free_bytes": rules.free_bytes + more, "total_bytes": rules.total_bytes + more}
+        rules = rules.model_copy(update=sizes)
         gpu = replace(gpu, name=f"a GPU of {format_size(parse_size(gpu_memory))}", profile=rules, note=taken.note)
         overhead_bytes = taken.total_bytes
     try:
-        memory = Memory(gpu, rules, allocator.name)
-        return Plan(gpu, demand, memory, *solve(demand, memory, workspace), overhead_bytes)
+        pricing, n = solve(demand, Memory(gpu, rules, demand.spec), workspace)
+        return Plan(pricing, n, n or demand.spec.multiple_of, overhead_bytes)
     except Skipped as reason:
         raise InputError(f"cannot predict: {reason}") from None
 
@@ -69,11 +68,11 @@ def solve(demand: Demand, memory: Memory, workspace: Workspace) -> tuple[Pricing
             ffts = [Request(fft.name, size * fft.batch_at(n) // fft.batch_at(measured_n)) for fft, size in measured]
             return demand.at(n) + ffts
 
-        return Pricing(demand.spec, memory, requests)
+        return Pricing(memory, requests)
 
     pricing = measured_at(FIRST_FFT_N)
     n = pricing.largest_n() if demand.grows else None
-    if n and demand.ffts_grow:
+    if n and demand.spec.ffts_grow:
         n, step = measured_at(n).largest_n(), demand.spec.multiple_of
         while not (pricing := measured_at(n)).fits(n) and n:
             n = n * 99 // 100 // step * step
