@@ -68,10 +68,19 @@ def largest(gpu):
 
 
 def longest_kernel(gpu, limit):
+    from gpumemlab.device.backends import heap_kernels
+
+    launch, seconds = heap_kernels.launch, []
+
+    def timed_launch(*arguments):
+        seconds.append(launch(*arguments))
+        return seconds[-1]
+
+    heap_kernels.launch = timed_launch
     gpu.set_limit("heap", limit)
     for size in 16, 1024:
         gpu.free(gpu.malloc_in_kernel(size, limit // size))
-    return f"longest kernel while filling a {limit // MiB} MiB heap: {gpu.backend.heap_kernels.longest_seconds:.3f} s"
+    return f"longest kernel while filling a {limit // MiB} MiB heap: {max(seconds):.3f} s"
 
 
 def many_blocks(gpu):

@@ -9,6 +9,13 @@ from gpumemlab.device.backends.simulator import Simulator
 from gpumemlab.device.devices import resolve
 from gpumemlab.device.saving import measured_profile
 from gpumemlab.experiments import find
+from gpumemlab.experiments.definition import Measurement
+from gpumemlab.model.profile import Profile
+
+
+class Measured(Measurement):
+    calls: int  # to worker processes
+    whole_profile: Profile
 
 
 def measure(name, profile=H100, make=Simulator, **values):
@@ -16,9 +23,10 @@ def measure(name, profile=H100, make=Simulator, **values):
     session = InProcess(resolve(profile).profile if isinstance(profile, str) else profile, make)
     if "allocators" in experiment.parameters.model_fields:
         values.setdefault("allocators", session.device.safe_allocators())
-    found = experiment.measure(session, experiment.parse(values))
-    found.calls, found.whole_profile = session.calls, measured_profile(session, found.profile)
-    return found
+    parameters = experiment.parse(values)
+    session.allocators = getattr(parameters, "allocators", [])
+    found = experiment.measure(session, parameters)
+    return Measured(**dict(found), calls=session.calls, whole_profile=measured_profile(session, found.profile))
 
 
 class Slabs(gpumemlab.Allocator):

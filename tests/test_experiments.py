@@ -191,7 +191,7 @@ def test_the_error_of_your_allocator_is_raised_but_not_published(tmp_path):
 def test_the_first_sentence_is_the_answer():
     assert "30,736,384 B" in measure("device-heap").summary[0]
     best = measure("buffer-sizing").summary[0]
-    assert "plan" in best and "99.95%" in best and "add-up" not in best
+    assert "plan" in best and "99.9%" in best and "add-up" not in best
     assert "84,462,796,800 B" in measure("decreasing-block").summary[0]
     assert measure("multi-gpu").summary[0].startswith("Cannot tell")
     assert measure("device-heap", threads=100, block_size=GiB, block_sizes=MiB).summary[0].startswith("Cannot tell")

@@ -41,10 +41,12 @@ def test_an_overlay_tells_its_runs_apart_and_covers_no_point(name):
     assert picture.alt and not covers_the_plot(picture, picture.axes[0].get_legend())
 
 
-def test_an_overlay_keeps_allocators_that_differ_only_in_large_requests():
+def test_an_overlay_has_a_line_for_each_allocator_and_run():
     bundle = run("allocation-sweep", sizes="400, 3 MiB", allocators="malloc, async, cupy-pool").bundle()
-    labels = legend_of(overlay("allocation-sweep", [("a", bundle), ("b", bundle)]))
-    assert [label.partition(":")[0] for label in labels[:4]] == ["malloc, cupy-pool", "async"] * 2
+    picture = overlay("allocation-sweep", [("a", bundle), ("b", bundle)])
+    assert [label.partition(":")[0] for label in legend_of(picture)[:6]] == ["malloc", "async", "cupy-pool"] * 2
+    malloc_a, _, _, malloc_b, *_ = picture.axes[0].lines
+    assert malloc_a.get_markersize() < malloc_b.get_markersize()  # or one would hide the other
 
 
 def test_an_overlay_has_a_bar_for_each_run_and_names_the_run_of_its_title():

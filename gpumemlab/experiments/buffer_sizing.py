@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from statistics import fmean
 from typing import Annotated
 
@@ -19,10 +18,10 @@ from ..model.rules import Rules
 from ..model.schema import Listed, PositiveSize
 from ..model.search import largest
 from ..model.sizes import KiB, format_size
-from ..plots.text import Row, counted
-from .bars import bar_plot
-from .definition import Experiment, Measurement, Parameters
+from ..plots.text import Row
+from .definition import Experiment, Measurement, Parameters, with_progress
 from .result import public_function
+from .rows import bar_plot, worded
 
 DATA_SHARES = 0.55, 0.8, 0.93
 CODE = """\
@@ -84,10 +83,10 @@ def _shrinking(n: int, percent: int) -> list[int]:
     return guesses
 
 
-def _predicted(rules: Rules, regions: list[int], data: list[int], items: list[int]) -> int:
+def _predicted(rules: Rules, regions: list[int], data_bytes: int, items: list[int]) -> int:
     def fits(n: int) -> bool:
-        sizes = data + [n * item for item in items]
-        return pack({"malloc": rules}, "malloc", regions, [(size, 1) for size in sizes]).fits
+        buffers = [(n * item, 1) for item in items]
+        return pack({"malloc": rules}, "malloc", regions, [(data_bytes, 1), *buffers]).fits
 
     return largest(fits)
 
@@ -99,7 +98,7 @@ def _regions(gpu: GPU, rules: Rules) -> list[int]:
 
 def _measure(gpu: GPU, parameters: SizingParameters) -> Measurement:
     gpu.require_fill()
-    found, items = Measurement(profile={"allocators": {}}), parameters.item_sizes
+    found, items = Measurement(), parameters.item_sizes
     rules = measure_rules(gpu, "malloc", found.profile["allocators"])
     regions = _regions(gpu, rules)
     if len(regions) > 1:
@@ -107,23 +106,18 @@ def _measure(gpu: GPU, parameters: SizingParameters) -> Measurement:
     data_sizes = sorted(set(parameters.data_sizes) or {max(1, int(regions[0] * share)) for share in DATA_SHARES})
     hopeful = gpu.total_bytes // sum(items)  # an n chosen for the whole GPU, before the data was known
 
-    with gpu.scope(checked=False) as data:
-        for done, size in enumerate(data_sizes):
-            gpu.progress(done / len(data_sizes), f"sizing buffers beside {format_size(size)} of data")
-            with found.step(f"{format_size(size)} of data"):
-                # The data grows by a block, as a driver is slow to hand out again what was just freed.
-                missing = size - sum(rules.segment(block.size) for block in data.blocks)
-                if missing > 0:
-                    data.allocate(missing)
-                strategies = {
-                    "add-up": [gpu.free_memory() // sum(items)],
-                    "halve": _shrinking(hopeful, 50),
-                    "shrink": _shrinking(hopeful, 90),
-                    "plan": [_predicted(rules, regions, [block.size for block in data.blocks], items)],
-                }
-                for name, guesses in strategies.items():
-                    outcome = retry_if_disturbed(gpu, partial(try_in_turn, gpu, guesses, items))
-                    found.add("race", strategy=name, data_bytes=size, **outcome, largest_block_lost_bytes=None)
+    for size in with_progress(gpu, data_sizes, "sizing buffers beside the data"):
+        with found.step(f"{format_size(size)} of data"), gpu.scope(checked=False) as data:
+            data.allocate(size)
+            strategies = {
+                "add-up": [gpu.free_memory() // sum(items)],
+                "halve": _shrinking(hopeful, 50),
+                "shrink": _shrinking(hopeful, 90),
+                "plan": [_predicted(rules, regions, size, items)],
+            }
+            for name, guesses in strategies.items():
+                outcome = retry_if_disturbed(gpu, try_in_turn, gpu, guesses, items)
+                found.add("race", strategy=name, data_bytes=size, **outcome, largest_block_lost_bytes=None)
 
     with found.step("damage"):  # once for all attempts, as finding the largest block is slow
         lost = regions[0] - _regions(gpu, rules)[0]
@@ -139,24 +133,22 @@ def measure(session: Session, parameters: SizingParameters) -> Measurement:
     items the buffers hold. `item_sizes` has each buffer's bytes per item.
     """
     found = session.run(_measure, parameters)
-    for name in dict.fromkeys(row["strategy"] for row in found.rows("race")):
+    race = found.rows("race")
+    for name in dict.fromkeys(row["strategy"] for row in race):
         rows = found.rows("race", strategy=name)
         found.findings[name] = {
             "share_used": round(fmean(row["share_used"] for row in rows), 6),
             "failed_attempts": sum(row["failed_attempts"] for row in rows),
         }
     found.require_findings()
-    ranking = sorted(found.findings, key=lambda name: -found.findings[name]["share_used"])
-    if not any(row["n"] for row in found.rows("race")):
+    if not any(row["n"] for row in race):
         raise Skipped("not even one item fits beside the data")
-    for name in ranking:
-        share, failed = found.findings[name]["share_used"], found.findings[name]["failed_attempts"]
-        outcome = f"uses {share:.2%} of the memory that the data leaves, with {counted(failed, 'failed attempt')}"
-        if name == ranking[0]:
-            found.say(f"The best strategy, {name}, {outcome}", "share-used", "failed-attempts")
-        else:
-            found.say(f"The {name} strategy {outcome}")
-    lost = found.rows("race")[0]["largest_block_lost_bytes"]
+    best, *others = sorted(found.findings, key=lambda name: -found.findings[name]["share_used"])
+    outcome = "uses {share_used} of the memory that the data leaves (failed attempts: {failed_attempts})"
+    found.say(f"The best strategy, {best}, {worded(outcome, found.findings[best])}", "share-used", "failed-attempts")
+    for name in others:
+        found.say(f"The {name} strategy {worded(outcome, found.findings[name])}")
+    lost = race[0]["largest_block_lost_bytes"]
     if lost is not None:
         damage = f"shrank the largest block by {lost:,} B" if lost > 0 else "did no damage, so no reset is needed"
         found.say(f"The failed attempts {damage}", "failed-attempts")
@@ -169,8 +161,9 @@ def measure(session: Session, parameters: SizingParameters) -> Measurement:
     return found
 
 
-LABELS = "{data_bytes} of data", "{strategy}"
-SHARE_USED = bar_plot("share-used", "race", "share_used", "share used", *LABELS, exact=False)
-FAILED_ATTEMPTS = bar_plot("failed-attempts", "race", "failed_attempts", "failed attempts", *LABELS, exact=False)
+SHARE_USED = bar_plot("share-used", "race", "share used", "{data_bytes} of data", share_used="{strategy}")
+FAILED_ATTEMPTS = bar_plot(
+    "failed-attempts", "race", "failed attempts", "{data_bytes} of data", failed_attempts="{strategy}"
+)
 EXPERIMENT = Experiment("buffer-sizing", SizingParameters, measure, [SHARE_USED, FAILED_ATTEMPTS], overlay=SHARE_USED)
 buffer_sizing = public_function(EXPERIMENT)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
@@ -20,10 +21,10 @@ from ..model.sizes import MiB, exact_size, format_size, round_up
 from ..plots.colours import colours_for
 from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
-from .bars import bar_plot
-from .definition import Experiment, Measurement, Parameters, Plot
+from .definition import Experiment, Measurement, Parameters, Plot, with_progress
 from .methods import Distinct, LoggedGPU, Method, StoredByName, method_name, one_of
 from .result import public_function
+from .rows import bar_plot, worded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -103,7 +104,7 @@ def descend(gpu: GPU, loop: Callable[[GPU, int], object], start: int) -> tuple[l
 
 def _measure(gpu: GPU, parameters: BlockParameters) -> Measurement:
     gpu.require_fill()
-    found = Measurement(profile={"allocators": {}})
+    found = Measurement()
     page = measure_rules(gpu, "malloc", found.profile["allocators"]).page_bytes
     free = gpu.free_memory()
     regions, fields = measure_regions(gpu, page)
@@ -113,25 +114,30 @@ def _measure(gpu: GPU, parameters: BlockParameters) -> Measurement:
         found.add("regions", region=number, size_bytes=region.size, tries=region.tries)
 
     ours: dict[Method, Any] = {"classic": classic, "fill": partial(fill, page=page)}
-    for done, start in enumerate(dict.fromkeys(parameters.starts)):
-        gpu.progress(done / len(parameters.starts), f"filling the GPU from {format_size(start)}")
+    for start in with_progress(gpu, dict.fromkeys(parameters.starts), "filling the GPU"):
         for loop in parameters.loops:
             name = method_name(loop)
             with found.step(f"{name} from {exact_size(start)}"):
-                rows, end = retry_if_disturbed(gpu, partial(descend, gpu, ours.get(loop, loop), start))
+                rows, end = retry_if_disturbed(gpu, descend, gpu, ours.get(loop, loop), start)
                 for row in rows:
                     found.add("descent", strategy=name, start_bytes=start, **row)
                 found.add("outcome", strategy=name, start_bytes=start, **end)
 
     found.profile |= fields
     left_by_loops = [row["stranded_bytes"] for row in found.rows("outcome")]
+    largest, withheld = regions[0].size, min([fields["withheld_bytes"], *left_by_loops])
     found.findings = {
         "free_bytes": free,
-        "largest_block_bytes": regions[0].size,
-        "withheld_bytes": min([fields["withheld_bytes"], *left_by_loops]),
+        "largest_block_bytes": largest,
+        "withheld_bytes": withheld,
         "regions": len(regions),
     }
-    if regions[0].size < free:
+    found.say(f"The largest block is {largest:,} B, which is {format_size(free - largest)} less than the free memory")
+    if len(regions) > 1:
+        found.say(worded("The {free_bytes} that is free lies in {regions} regions that no block spans", found.findings))
+    if withheld:
+        found.say(f"The driver withholds {withheld:,} B, which counts as free but cannot be allocated")
+    if largest < free:
         found.advice = ["Do not ask for all of the free memory in one block, or give up at the first failure."]
         found.code = CODE.replace("PAGE_BYTES", str(page))
     return found
@@ -144,44 +150,31 @@ def measure(session: Session, parameters: BlockParameters) -> Measurement:
     is a function of the handle and the first block size.
     """
     found = session.run(_measure, parameters)
-    free, largest = found.findings["free_bytes"], found.findings["largest_block_bytes"]
-    withheld, regions = found.findings["withheld_bytes"], found.findings["regions"]
-    found.say(f"The largest block is {largest:,} B, which is {format_size(free - largest)} less than the free memory")
-    if regions > 1:
-        found.say(f"The {format_size(free)} that is free lies in {regions} regions that no block spans")
-    if withheld:
-        found.say(f"The driver withholds {withheld:,} B, which counts as free but cannot be allocated")
-    outcomes = sorted(found.rows("outcome"), key=lambda row: row["stranded_bytes"])
+    outcomes = sorted(found.rows("outcome"), key=itemgetter("stranded_bytes"))
     worst_by_loop = {row["strategy"]: row for row in outcomes}  # a later row replaces an earlier, better one
-    for name, row in worst_by_loop.items():
-        left, start = format_size(row["stranded_bytes"]), exact_size(row["start_bytes"])
-        plots = ["descent", "stranded"] if row is outcomes[-1] else []
-        found.say(f"The {name} loop leaves up to {left} free, from a start of {start}", *plots)
+    for row in sorted(worst_by_loop.values(), key=outcomes.index):  # the worst of all comes last, and titles the plots
+        left = "The {strategy} loop leaves up to {stranded_bytes} free, from a start of {start_bytes:exact}"
+        found.say(worded(left, row), "descent", "stranded")
     if not outcomes:
         found.unanswered = "none of the loops could be run"
     return found
 
 
 def descent(table: DataFrame, title: str, ax: Axes) -> Axes:
-    """Draw the free memory after each block size that a loop got, from its largest on."""
+    """Draw the free memory after each block size that a loop tried, from its largest on."""
     colours = colours_for(table.strategy)
+    labels = {name: name for name in colours}  # each goes to its loop's first line only
     for (name, _), rows in table.groupby(["strategy", "start_bytes"], sort=False):
         rows = rows.loc[rows.block_bytes.idxmax() :]
-        succeeded = rows.blocks > 0
-        follows_a_success = succeeded.shift(fill_value=True)
-        rows = rows[succeeded | follows_a_success]
-        style = {"color": colours[name], "linestyle": ":" if name == "fill" else "-"}
-        _, in_legend = ax.get_legend_handles_labels()
-        if name not in in_legend:
-            style["label"] = name
-        ax.plot(rows.block_bytes, rows.free_bytes.clip(lower=1), marker="X", markevery=[-1], markersize=9, **style)
+        sizes, free = rows.block_bytes, rows.free_bytes.clip(lower=1)
+        ax.plot(sizes, free, "X-", markevery=[-1], ms=10, alpha=0.7, color=colours[name], label=labels.pop(name, None))
     byte_axis(ax, "x", log=True)
     byte_axis(ax, "y", log=True)
     ax.invert_xaxis()
-    return finish(ax, title, "block size (a line for each start; ×: the loop gets no more)", "free memory", "both")
+    return finish(ax, title, "block size (a line for each start; ×: the loop ends)", "free memory", "both")
 
 
-LEFT_FREE = bar_plot("stranded", "outcome", "stranded_bytes", "free at the end", "from {start_bytes}", "{strategy}")
+LEFT_FREE = bar_plot("stranded", "outcome", "free at the end", "from {start_bytes:exact}", stranded_bytes="{strategy}")
 EXPERIMENT = Experiment(
     "decreasing-block", BlockParameters, measure, [Plot("descent", "descent", descent), LEFT_FREE], overlay=LEFT_FREE
 )

@@ -5,21 +5,23 @@ Worker processes import the experiments' modules, so none of them imports pandas
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
+from ..device.handle import GPU
 from ..device.workers import TIMEOUT_SECONDS, Session
 from ..model.errors import OutOfMemory, Skipped
 from ..model.schema import Schema
 from ..plots.text import Row
-from .methods import method_name as method_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+T = TypeVar("T")
 
 
 class Parameters(Schema):
@@ -30,19 +32,18 @@ class Parameters(Schema):
     label: str = Field(default="", max_length=200, description="your own note, shown in reports")
 
 
-@dataclass
-class Measurement:
+class Measurement(BaseModel):
     """What an experiment found. It travels to each worker process and back."""
 
-    tables: dict[str, list[Row]] = field(default_factory=dict)
-    findings: dict[str, Any] = field(default_factory=dict)
-    summary: list[str] = field(default_factory=list)  # the first sentence is the whole answer
-    titles: dict[str, str] = field(default_factory=dict)  # by plot; needed for each whose table has rows
-    advice: list[str] = field(default_factory=list)
+    tables: dict[str, list[Row]] = {}
+    findings: dict[str, Any] = {}
+    summary: list[str] = []  # the first sentence is the whole answer
+    titles: dict[str, str] = {}  # by plot; needed for each whose table has rows
+    advice: list[str] = []
     code: str = ""  # CUDA C++ that compiles as it stands
-    skipped: dict[str, str] = field(default_factory=dict)  # the reason, by step
+    skipped: dict[str, str] = {}  # the reason, by step
     unanswered: str = ""  # the part of the question that the skipped steps leave open
-    profile: dict[str, Any] = field(default_factory=dict)  # the fields of a Profile that were measured
+    profile: dict[str, Any] = {"allocators": {}}  # the fields of a Profile that were measured
 
     def add(self, table: str, **row: Any) -> Row:
         self.tables.setdefault(table, []).append(row)
@@ -69,6 +70,13 @@ class Measurement:
         """Skip the whole experiment if every step of it was skipped."""
         if not self.findings:
             raise Skipped("; ".join(dict.fromkeys(self.skipped.values())))
+
+
+def with_progress(gpu: GPU, items: Collection[T], doing: str) -> Iterator[T]:
+    """Give the items in turn, and tell whoever waits for the measurement how far it is."""
+    for done, item in enumerate(items):
+        gpu.progress(done / len(items), doing)
+        yield item
 
 
 @contextmanager

@@ -12,9 +12,9 @@ from ..device.workers import Session
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import KiB, MiB, exact_size, format_size
 from ..plots.text import counted
-from .bars import bar_plot
 from .definition import Experiment, Measurement, Parameters
 from .result import public_function
+from .rows import bar_plot
 
 CODE = """\
 #include <cuda_runtime.h>
@@ -58,8 +58,6 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
     if minimum:
         limit = minimum.limit
         found.say(f"For {launch}, the heap limit must be {limit:,} B ({format_size(limit)}); {at_default}", "limits")
-        step = exact_size(survey.step_bytes)
-        found.say("That is the driver's minimum" if limit <= survey.minimum_bytes else f"A limit of {step} less fails")
         if minimum.cost is not None:
             found.say(f"That heap takes {format_size(minimum.cost)} of GPU memory")
         found.advice = [
@@ -78,7 +76,7 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
 
 
 # Bars and not a line: the capacity is a staircase, so nothing may be read between two sizes.
-USABLE_SHARE = bar_plot("usable-share", "capacity", "usable_share", "usable share", "blocks of {block_bytes}")
-LIMITS = bar_plot("limits", "limits", "failed_threads", "threads whose malloc failed", "limit of {heap_bytes}")
+USABLE_SHARE = bar_plot("usable-share", "capacity", "usable share", "blocks of {block_bytes:exact}", usable_share="")
+LIMITS = bar_plot("limits", "limits", "threads whose malloc failed", "limit of {heap_bytes:exact}", failed_threads="")
 EXPERIMENT = Experiment("device-heap", HeapParameters, measure, [USABLE_SHARE, LIMITS], LIMITS, processes=PROCESSES)
 device_heap = public_function(EXPERIMENT)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from operator import itemgetter
 from random import Random
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,13 +27,12 @@ from ..model.schema import Count, Listed, PositiveSize
 from ..model.search import largest
 from ..model.sizes import KiB, MiB, ceil_div, exact_size, format_size, round_up
 from ..model.trace import Trace
-from ..plots.colours import BLUE, INK, STRANDED
-from ..plots.marks import bars_height, byte_axis, finish
+from ..plots.colours import BLUE, GREY, STRANDED
 from ..plots.text import Row
-from .bars import bar_plot
-from .definition import Experiment, Measurement, Parameters, Plot
+from .definition import Experiment, Measurement, Parameters, Plot, with_progress
 from .methods import Allocators, Distinct, LoggedGPU, Method, StoredByName, method_name, one_of
 from .result import public_function
+from .rows import bar_plot, worded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -187,14 +187,12 @@ def _play_all(
 ) -> tuple[Measurement, int]:
     """Play every trace with every allocator. Also return the free memory that this process found at its start."""
     on_a_full_gpu = []
-    for done, allocator in enumerate(group):
-        gpu.progress(done / len(group), f"playing the patterns with {allocator.name}")
+    for allocator in with_progress(gpu, group, "playing the patterns"):
         with found.step(allocator.name):
             rules = find_rules(gpu, allocator)
             for pattern, trace in traces.items():
                 with found.step(f"{allocator.name}, {pattern}"):
-                    once = partial(play, gpu, allocator, rules, trace)
-                    outcome, blocks = retry_if_disturbed(gpu, once, key=lambda answer: answer[0])
+                    outcome, blocks = retry_if_disturbed(gpu, play, gpu, allocator, rules, trace, key=itemgetter(0))
                     row = found.add("outcome", allocator=allocator.name, pattern=pattern, **outcome)
                     for block in blocks:
                         found.add("blocks", allocator=allocator.name, pattern=pattern, **block)
@@ -209,7 +207,7 @@ def _play_all(
             take_regions(ballast, page)
             ballast.free(hole)
             for row, find_largest in on_a_full_gpu:
-                row["largest_block_bytes"] = retry_if_disturbed(gpu, partial(find_largest, hole.size))
+                row["largest_block_bytes"] = retry_if_disturbed(gpu, find_largest, hole.size)
     return found, gpu.startup.free_bytes
 
 
@@ -222,7 +220,7 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
     """
     found, traces, page, never_freed = session.run(_record, parameters)
     was_alone = session.alone()
-    for group in process_groups(parameters.allocators):
+    for group in process_groups(session.allocators):
         found, free_afterwards = session.run(_play_all, group, traces, page, found)
 
     first_pattern = found.rows("outcome", pattern=method_name(parameters.patterns[0]))
@@ -232,7 +230,7 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
     first, *others = outcomes
     found.say(_sentence(first, parameters.block_size), "page-map", "returned")
     if first["largest_block_bytes"] is not None:
-        found.say(f"The largest block that fits then is {format_size(first['largest_block_bytes'])}")
+        found.say(worded("The largest block that fits then is {largest_block_bytes}", first))
     for row in others:
         if row in first_pattern or row["allocator"] == first["allocator"]:
             found.say(_sentence(row, parameters.block_size))
@@ -256,13 +254,11 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
 
 
 def _sentence(row: Row, block_size: int) -> str:
-    pattern = f"the pattern {row['pattern']}"
+    pattern = "the pattern {pattern}"
     if row["pattern"] == "every-other":
         pattern = f"freeing every other {exact_size(block_size)} block"
-    return (
-        f"With {row['allocator']}, {pattern} returns {format_size(row['returned_bytes'])} of the "
-        f"{format_size(row['freed_bytes'])} freed, and leaves {format_size(row['stranded_bytes'])} stranded"
-    )
+    outcome = "returns {returned_bytes} of the {freed_bytes} freed, and leaves {stranded_bytes} stranded"
+    return worded(f"With {{allocator}}, {pattern} {outcome}", row)
 
 
 def _lost(row: Row) -> int:
@@ -278,25 +274,21 @@ def page_map(outcome: DataFrame, title: str, ax: Axes, blocks: DataFrame) -> Axe
     return draw_maps(measured_maps(blocks, outcome), ax, title)
 
 
-def returned(outcome: DataFrame, title: str, ax: Axes) -> Axes:
-    places = outcome.index
-    ax.barh(places, outcome.freed_bytes, 0.84, color="#d4d4d4", label="freed")
-    ax.barh(places - 0.17, outcome.returned_bytes, 0.3, color=BLUE, label="returned")
-    ax.barh(places + 0.17, outcome.stranded_bytes, 0.3, color=STRANDED, label="stranded")
-    largest_blocks = outcome.largest_block_bytes.astype(float)
-    ax.plot(largest_blocks, places, "D", color=INK, markersize=4, label="largest block\nthat fits")
-    ax.set_yticks(places, outcome.allocator + ", " + outcome.pattern, fontsize=8)
-    ax.set_ylim(len(outcome) - 0.5, -0.5)
-    byte_axis(ax, "x")
-    ax.figure.set_figheight(bars_height(len(outcome)))
-    return finish(ax, title, grid="x")
-
-
+RETURNED = bar_plot(
+    "returned",
+    "outcome",
+    "",
+    "{allocator},\n{pattern}",
+    [GREY, BLUE, STRANDED],
+    freed_bytes="freed",
+    returned_bytes="returned",
+    stranded_bytes="stranded",
+)
 EXPERIMENT = Experiment(
     "fragmentation",
     FragmentationParameters,
     measure,
-    plots=[Plot("page-map", "outcome", page_map, ("blocks",)), Plot("returned", "outcome", returned)],
-    overlay=bar_plot("returned", "outcome", "stranded_bytes", "stranded", "{allocator}, {pattern}"),
+    plots=[Plot("page-map", "outcome", page_map, ("blocks",)), RETURNED],
+    overlay=bar_plot("returned", "outcome", "stranded", "{allocator}, {pattern}", stranded_bytes=""),
 )
 fragmentation = public_function(EXPERIMENT)

@@ -19,9 +19,9 @@ from ..model.sizes import KiB, MiB, exact_size, format_size
 from ..plots.colours import ORANGE
 from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
-from .bars import bar_plot
 from .definition import Experiment, Measurement, Parameters, Plot
 from .result import public_function
+from .rows import bar_plot, worded
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -121,7 +121,7 @@ def measure(session: Session, parameters: LaunchParameters) -> Measurement:
     This measures what every process uses, and then what these options would add: a `stack` limit, a device `heap`, and
     a cuFFT plan of `fft_batch` transforms for each of `fft_lengths`.
     """
-    found = retry_if_disturbed(session, lambda: session.run(_measure, parameters), key=_own_costs)
+    found = retry_if_disturbed(session, session.run, _measure, parameters, key=_own_costs)
     *costs, end = found.rows("waterfall")
     total, left = found.findings["card_bytes"], end["size_bytes"]
     gone = f"{format_size(total - left)} of {format_size(total)} is gone before the first array"
@@ -133,13 +133,11 @@ def measure(session: Session, parameters: LaunchParameters) -> Measurement:
         added = found.findings["options_bytes"]  # a stack limit under the default gives memory back
         found.say(f"The options tried here would {'save' if added < 0 else 'add'} {format_size(abs(added))}", "options")
         found.say(f"One by one: {_listed(options)}")
-    if threads := found.findings["stack_threads"]:
-        found.say(f"Whatever the grid, each KiB of stack takes {format_size(threads * KiB)}, for {threads:,} threads")
     return found
 
 
 def _listed(rows: list[Row]) -> str:
-    parts = [f"{row['part']} ({format_size(row['size_bytes'])})" for row in rows if row["size_bytes"]]
+    parts = [worded("{part} ({size_bytes})", row) for row in rows if row["size_bytes"]]
     return ", ".join(parts) or "nothing"
 
 
@@ -154,7 +152,7 @@ def waterfall(table: DataFrame, title: str, ax: Axes) -> Axes:
     return finish(ax, title, "memory gone so far", grid="x")
 
 
-OPTIONS = bar_plot("options", "options", "size_bytes", "taken only in a process that uses it", "{part}")
+OPTIONS = bar_plot("options", "options", "taken only in a process that uses it", "{part}", size_bytes="")
 EXPERIMENT = Experiment(
     "launch-cost", LaunchParameters, measure, [Plot("waterfall", "waterfall", waterfall), OPTIONS], overlay=OPTIONS
 )

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from pydantic import Field
 
 from ..device.handle import GPU
@@ -11,9 +9,9 @@ from ..device.sharing import retry_if_disturbed
 from ..device.workers import Session
 from ..model.schema import PositiveSize
 from ..plots.text import Row
-from .bars import bar_plot
 from .definition import Experiment, Measurement, Parameters
 from .result import public_function
+from .rows import bar_plot, worded
 
 
 class MultiParameters(Parameters):
@@ -45,7 +43,7 @@ def _measure(gpu: GPU, size: int) -> Measurement:
             found.advice = ["Name a GPU by its UUID: CUDA and nvidia-smi number the GPUs here differently."]
     # If any of the GPUs is shared, the whole matrix must repeat.
     shared = next((other for other in gpus.values() if not other.alone()), gpu)
-    found.tables["matrix"] = retry_if_disturbed(shared, partial(drops, gpus, size))
+    found.tables["matrix"] = retry_if_disturbed(shared, drops, gpus, size)
     return found
 
 
@@ -63,11 +61,11 @@ def measure(session: Session, parameters: MultiParameters) -> Measurement:
     if mirrors or not found.skipped:
         found.profile["mirrored"] = bool(mirrors)
     else:
-        found.unanswered = f"only {count - len(found.skipped)} of the {count} GPUs could be measured"
+        found.unanswered = "not every GPU could be measured"
 
     if mirrors:
         answer = "The GPUs are mirrored: a block on cuda:{allocated_on} also took memory from cuda:{seen_on}"
-        answer = answer.format_map(mirrors[0])
+        answer = worded(answer, mirrors[0])
         found.advice.append("Choose “Disable multi-GPU mode” (SLI) in the NVIDIA control panel, then run this again.")
     elif others:
         answer = "The GPUs are independent: a block takes memory only from its own GPU"
@@ -78,7 +76,7 @@ def measure(session: Session, parameters: MultiParameters) -> Measurement:
 
 
 MATRIX = bar_plot(
-    "matrix", "matrix", "drop_bytes", "drop in free memory", "a block on cuda:{allocated_on}", "on cuda:{seen_on}"
+    "matrix", "matrix", "drop in free memory", "a block on cuda:{allocated_on}", drop_bytes="on cuda:{seen_on}"
 )
 EXPERIMENT = Experiment("multi-gpu", MultiParameters, measure, [MATRIX], overlay=MATRIX, all_gpus=True)
 multi_gpu = public_function(EXPERIMENT)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cached_property, wraps
 from inspect import Parameter, Signature, signature
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,19 +54,19 @@ def public_function(experiment: Experiment) -> Callable[..., Result]:
 
 def measure(experiment: Experiment, device: object, values: Mapping[str, Any], **options: Any) -> Result:
     """Run an experiment. A failed or skipped measurement is a result too: only bad input and a cancel raise."""
-    given = parameters = experiment.parse(values)
+    parameters = experiment.parse(values)
     gpu = resolve(device)
     allocators: list[type[Allocator]] = []
-    if hasattr(given, "allocators"):
-        allocators = given.allocators or list(map(allocator_class, gpu.safe_allocators()))
-        parameters = given.model_copy(update={"allocators": allocators})
+    if hasattr(parameters, "allocators"):
+        allocators = parameters.allocators or list(map(allocator_class, gpu.safe_allocators()))
     session = Session(
         gpu,
-        allow_fill=given.allow_fill,
-        timeout=given.timeout,
+        allow_fill=parameters.allow_fill,
+        timeout=parameters.timeout,
         all_gpus=experiment.all_gpus,
         processes=experiment.processes + len(process_groups(allocators)),
         allocators=allocators,
+        modules=[experiment.measure.__module__],
         **options,
     )
 
@@ -91,7 +90,7 @@ def measure(experiment: Experiment, device: object, values: Mapping[str, Any], *
         gpu,
         session.versions,
         question=experiment.question,
-        parameters=given.model_dump(),
+        parameters=parameters.model_dump(),
         seconds=round(time.perf_counter() - began, 3),
         findings=found.findings,
         summary=found.summary,
@@ -145,7 +144,7 @@ class Result:
 
     def plot(self, name: str | None = None) -> Picture:
         """Return a matplotlib figure of the named plot, or of all of them."""
-        from PIL import Image
+        from matplotlib.image import imread
 
         from ..plots.style import Picture
 
@@ -157,13 +156,11 @@ class Result:
         if not chosen:
             finish(picture.axes[0], f"Nothing to plot: {self._why_missing}").set_axis_off()
         for ax, each in zip(picture.axes, chosen, strict=False):
-            plot = self._plots.get(each)
-            if plot and self.record.format_version > 1:
+            if plot := self._plots.get(each):
                 other_tables = [self.tables[table] for table in plot.other_tables]
                 plot.draw(self.tables[plot.table], titles[each], ax, *other_tables)
-            else:  # a user's notebook drew it, or the tables have other columns: only the stored picture is left
-                stored = Image.open(io.BytesIO(self._bundle.files[f"{each}.png"]))
-                ax.imshow(stored.convert("RGB"))
+            else:  # a user's notebook drew it, so only the stored picture is left
+                ax.imshow(imread(BytesIO(self._bundle.files[f"{each}.png"])))
                 finish(ax, titles[each], grid="").set_axis_off()
         if len(chosen) > 1:
             picture.set_figheight(len(chosen) * max(HEIGHT, picture.get_figheight()))
@@ -173,7 +170,7 @@ class Result:
         """Return the result with its plots, which are drawn once."""
         files = self._bundle.files
         images = {f"{name}.png": self.plot(name).png() for name in self.record.plots if f"{name}.png" not in files}
-        self._bundle = replace(self._bundle, files={**files, **images})
+        self._bundle.files = {**files, **images}
         return self._bundle
 
     def show(self, name: str) -> markup.Html:
