@@ -1,6 +1,6 @@
 from collections import deque
 from copy import copy
-from itertools import count
+from itertools import count, islice
 
 import pytest
 from support import DATA, cli
@@ -54,7 +54,7 @@ def test_a_capacity_gets_the_cause_that_it_would_meet(capacity, cause):
 def test_no_leak_is_invented_wherever_a_job_with_no_optimizer_dies(name):
     whole = without_optimizer(name)
     for twelfths in range(1, 13):
-        trace = whole.trace.first(len(whole.trace) * twelfths // 12)
+        trace = start_of(whole.trace, len(whole.trace) * twelfths // 12)
         trace.fail(MiB)
         snapshot = copy(whole.snapshot)
         snapshot.stack_of = snapshot.stack_of[: len(trace.ids)]
@@ -97,6 +97,16 @@ def test_a_lines_workspace_and_growing_cache_are_no_part_of_its_leak(kept, leaks
         trace.allocate(step, kept, "job.py:2")
         trace.steps.append(len(trace))
     assert [(leak.held_bytes, leak.bytes_per_step) for leak in Source(trace).leaks] == leaks
+
+
+def start_of(whole, events):
+    trace = Trace(free_requested={block: event for block, event in whole.free_requested.items() if event <= events})
+    for allocates, block in islice(whole.events(), events):
+        if allocates:
+            trace.allocate(block, whole.sizes[block], whole.where[block], "", whole.streams[block], whole.pools[block])
+        else:
+            trace.free(block)
+    return trace
 
 
 def without_optimizer(name):

@@ -133,7 +133,7 @@ def test_a_long_history_is_ranked_on_the_steps_around_its_peak(monkeypatch):
     whole = gpumemlab.explain(JOBS / "ragged-16-default.pickle.gz").ranking
     monkeypatch.setattr("gpumemlab.programs.analyse.ranking.NEAR_EVENTS", 1000)
     near = gpumemlab.explain(JOBS / "ragged-16-default.pickle.gz").ranking
-    assert near.is_partial and not whole.is_partial
+    assert "around the peak" in near.notes[0] and not whole.notes
     assert {row["requested_peak_bytes"] for row in near.changes} == {
         row["requested_peak_bytes"] for row in whole.changes
     }

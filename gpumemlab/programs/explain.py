@@ -15,7 +15,6 @@ from ..model.errors import InputError
 from ..model.reading import CHUNK_BYTES, read_text
 from ..model.sizes import MiB, format_size
 from ..plots.answer import Answer
-from .analyse.answer import analyse
 from .analyse.readers.traces import is_trace
 from .errors.answer import explain_text
 
@@ -47,25 +46,43 @@ def explain(
     recorded files or their folder, or a recording. The keywords are for recordings; `gpumemlab.cost` describes them.
     `html` is a file to which the answer is written as one page.
     """
-    options: dict[str, Any] = {"settings": settings, "gpu_memory": gpu_memory, "capacity": capacity}
-    options |= {"gpu": gpu, "device": device, "html": html}
-    given = {name: value for name, value in options.items() if value is not None}
-
+    options = {
+        "settings": settings,
+        "gpu_memory": gpu_memory,
+        "capacity": capacity,
+        "gpu": gpu,
+        "device": device,
+        "html": html,
+    }
     if isinstance(error, BaseException):
         error = "".join(traceback.format_exception(error))
-    if isinstance(error, str) and not _names_a_file(error):
-        _check_size(len(error))
-        _require_none(given)
-        return explain_text(error)
-    if isinstance(error, bytes) or hasattr(error, "read"):
-        return _explain_stream(io.BytesIO(error) if isinstance(error, bytes) else error, given)
-    if not isinstance(error, str | os.PathLike):
-        return analyse(error, **given)
-    path = Path(os.path.expanduser(error))
-    if path.is_fifo():
-        with path.open("rb") as pipe:
-            return _explain_stream(pipe, given)
-    return _explain_file(path, path.name, given)
+    match error:
+        case str() if not _names_a_file(error):
+            _check_size(len(error))
+            _require_none(options)
+            return explain_text(error)
+        case str() | os.PathLike():
+            path = Path(os.path.expanduser(error))
+            if path.is_fifo():
+                with path.open("rb") as pipe:
+                    return _explain_stream(pipe, options)
+            return _explain_file(path, path.name, options)
+        case bytes():
+            return _explain_stream(io.BytesIO(error), options)
+    if hasattr(error, "read"):
+        return _explain_stream(error, options)
+    return _explain_recording(error, **options)
+
+
+def _explain_recording(recording: object, html: Any, **options: Any) -> Answer:
+    from .analyse.answer import cost  # with pandas, which a message does not need
+
+    if html and Path(html).suffix.lower() not in (".html", ".htm"):  # so that a slip cannot overwrite a recording
+        raise InputError(f"cannot write a page to {html}: end its name in .html")
+    answer = cost(recording, **options)
+    if html:
+        answer.save_page(html)
+    return answer
 
 
 def _names_a_file(text: str) -> bool:
@@ -86,7 +103,7 @@ def _explain_stream(stream: Any, options: dict[str, Any]) -> Answer:
 
 def _explain_file(path: Path, name: str, options: dict[str, Any]) -> Answer:
     if path.is_dir() or is_trace(path):
-        return analyse(path, **options)
+        return _explain_recording(path, **options)
     text = read_text(path, MAX_LOG_BYTES)
     answer = explain_text(text, name)
     if kind := _other_kind(text, holds_an_error=answer.found or bool(answer.steps)):
@@ -111,8 +128,8 @@ def _other_kind(text: str, holds_an_error: bool) -> str:
 
 
 def _require_none(options: dict[str, Any]) -> None:
-    if options:
-        raise InputError(f"{' and '.join(options)} can be given only with a snapshot or trace, and this is text")
+    if given := [name for name, value in options.items() if value is not None]:
+        raise InputError(f"{' and '.join(given)} can be given only with a snapshot or trace, and this is text")
 
 
 def _check_size(size: int) -> None:

@@ -70,18 +70,17 @@ class Account:
         for row in self._parts:
             sizes[row.cause] += row.size
         self.by_cause = dict(sizes.most_common())
-        self._total = sizes.total()
-        self.peak_bytes = self._total or None
+        self.peak_bytes = sizes.total()  # 0 where nothing was measured
         # What the process took beside the allocations that a replay of its trace covers.
         replayed = sizes["waste"] + (sizes["pool"] or sizes["allocations"])
-        self.outside_bytes = self._total - replayed if self._total else None
+        self.outside_bytes = self.peak_bytes - replayed if self.peak_bytes else None
 
     @property
     def headline(self) -> str:
-        if self._total:
+        if self.peak_bytes:
             cause, size = next(iter(self.by_cause.items()))
             largest = f"{format_size(size)} of it for {CAUSES[cause].name}"
-            sentences = [f"The process's measured peak is {format_size(self._total)}, {largest}.", self.partial]
+            sentences = [f"The process's measured peak is {format_size(self.peak_bytes)}, {largest}.", self.partial]
         else:
             sentences = ["Cannot tell the process's peak.", self.partial or NOT_MEASURED]
         return " ".join(filter(None, [*sentences, self.failure]))
@@ -89,14 +88,19 @@ class Account:
     @property
     def rows(self) -> list[Row]:
         return [
-            {"cause": CAUSES[cause].name, "size_bytes": size, "share": size / self._total}
-            | {"fix": CAUSES[cause].fix, "where": self._where(cause)}
+            {
+                "cause": CAUSES[cause].name,
+                "size_bytes": size,
+                "share": size / self.peak_bytes,
+                "fix": CAUSES[cause].fix,
+                "where": self._where(cause),
+            }
             for cause, size in self.by_cause.items()
         ]
 
     @property
     def advice(self) -> list[str]:
-        large = max(LARGE_BYTES, LARGE_SHARE * self._total)
+        large = max(LARGE_BYTES, LARGE_SHARE * self.peak_bytes)
         return [CAUSES[cause].advice for cause, size in self.by_cause.items() if size >= large and CAUSES[cause].advice]
 
     def _where(self, cause: str) -> str:

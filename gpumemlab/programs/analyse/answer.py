@@ -9,20 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from ...model.errors import InputError
 from ...plots import markup
-from ...plots.answer import Answer, Row, Table
+from ...plots.answer import Row
 from ...results.files import write_file
-from . import wording
-from .compare import Difference
-from .diagnosis import Diagnosis
 from .page import call_tree, plot_timeline
 from .readers.traces import write_trace
 from .sources import Source, open_sources
+from .wording import Wording
 
 if TYPE_CHECKING:
     from ...plots.style import Picture
 
 MOST_SIZES = 10
-CLOSE = 0.005  # a replay this near to the recorded peak needs no caveat
 PICTURES = ".png", ".svg", ".pdf", ".jpg"
 JSON_KEYS = (
     "cause",
@@ -58,26 +55,25 @@ JSON_KEYS = (
 )
 
 
-class Analysis(Diagnosis, Answer):
+class Analysis(Wording):
     """What a recorded program needs, why it fails or would fail, and what would help."""
-
-    every_gpu: list[Analysis]  # the answer for each file and GPU, this one among them
 
     @property
     def sources(self) -> list[Source]:
         return [job.source for job in self.every_gpu]
 
     @property
-    def name(self) -> str:
-        has_other_gpus = [source.name for source in self.sources].count(self.source.name) > 1
-        gpu = f"cuda:{self.source.gpu}" if isinstance(self.source.gpu, int) else self.source.gpu
-        return f"{self.source.name}, {gpu}" if has_other_gpus else self.source.name
-
-    @property
     def gpus(self) -> list[Row]:
-        keys = "cause", "fits", "least_bytes", "peak_bytes", "requested_peak_bytes"
         return [
-            {"file": job.source.name, "gpu": job.source.gpu} | {key: getattr(job, key) for key in keys}
+            {
+                "file": job.source.name,
+                "gpu": job.source.gpu,
+                "cause": job.cause,
+                "fits": job.fits,
+                "least_bytes": job.least_bytes,
+                "peak_bytes": job.peak_bytes,
+                "requested_peak_bytes": job.requested_peak_bytes,
+            }
             for job in self.every_gpu
         ]
 
@@ -87,7 +83,7 @@ class Analysis(Diagnosis, Answer):
 
     @property
     def process_peak_bytes(self) -> int | None:
-        return self.measured.peak_bytes
+        return self.measured.peak_bytes or None
 
     @property
     def account(self) -> dict[str, int]:
@@ -106,71 +102,31 @@ class Analysis(Diagnosis, Answer):
         return self.waste.by_size()[:MOST_SIZES]
 
     @property
-    def kinds(self) -> dict[str, int] | None:
-        return self.source.kinds
-
-    @property
     def settings(self) -> list[Row]:
-        return self.ranking.settings if self.ranking else []
+        return self.ranking.settings
 
     @property
     def changes(self) -> list[Row]:
-        return self.ranking.changes if self.ranking else []
+        return self.ranking.changes
 
     @property
     def paste(self) -> str:
-        return self.ranking.paste if self.ranking else ""
+        return self.ranking.paste
 
     @property
     def exact(self) -> bool:
         checked = (name in self.profile.allocators and self.profile.exact(name) for name in self.allocators)
-        return not self.source.snapshot and all(checked)
-
-    @property
-    def basis(self) -> str:
-        return wording.basis(self)
-
-    @property
-    def notes(self) -> list[str]:
-        return wording.notes(self)
-
-    def verdict(self) -> list[str]:
-        worst = f" (the worst of {len(self.every_gpu)})" if len(self.every_gpu) > 1 else ""
-        return wording.verdict(self, self.name + worst)
+        return not self.snapshot and all(checked)
 
     def figure(self) -> markup.Html:
         return self.plot().html() if self.trace else markup.Html()
-
-    def tables(self) -> list[Table]:
-        others = [source for source in self.sources if source is not self.source]
-        if not others:
-            return wording.tables(self)
-        rows = [
-            {"GPU": job.name, "allocated_bytes": job.requested_peak_bytes, "minimum_bytes": job.least_bytes}
-            | {"verdict": wording.outcome(job)}
-            for job in self.every_gpu
-        ]
-        median = sorted(others, key=lambda source: source.usage.peak_bytes)[len(others) // 2]
-        beyond = Difference(median, self.source, "Beyond the median of the others", growth_only=True).tables()
-        return [Table(rows, "Each GPU", most=len(rows)), *beyond, *wording.tables(self)]
-
-    def advice(self) -> list[str]:
-        return wording.advice(self)
-
-    def caveats(self) -> list[str]:
-        caveats = self.notes
-        if self.gpu_memory:
-            caveats.append(self.overhead.note)
-        if not self.doubt and (self.replay_error is None or abs(self.replay_error) >= CLOSE):
-            caveats.append(self.basis)
-        return caveats
 
     def to_dict(self) -> dict[str, Any]:
         figures = {key: getattr(self, key) for key in JSON_KEYS}
         return figures | {"leaks": list(map(asdict, self.leaks)), "events": len(self.trace)} | super().to_dict()
 
     def plot(self) -> Picture:
-        title, origin = f"{self.name}: {wording.outcome(self)}", f"{self.origin.capitalize()}: {self.gpu}"
+        title, origin = f"{self.name}: {self.outcome}", f"{self.origin.capitalize()}: {self.gpu}"
         return plot_timeline(self.source, title, origin, self.used, self.failure[0].event if self.failure else None)
 
     def save_page(self, path: str | Path) -> None:
@@ -222,19 +178,9 @@ def cost(
         raise InputError(
             f"nothing was recorded on GPU {gpu}, only on {sorted({each.gpu for each in sources}, key=str)}"
         )
-    for job in jobs:
-        job.every_gpu = jobs
-    return max(jobs, key=_trouble) if len(jobs) > 1 else jobs[0]
-
-
-def analyse(source: Any, html: str | Path | None = None, **options: Any) -> Analysis:
-    """`explain` for all that `cost` takes. `html` is a file to which the answer is also written as one page."""
-    if html and Path(html).suffix.lower() not in (".html", ".htm"):  # so that a slip cannot overwrite a recording
-        raise InputError(f"cannot write a page to {html}: end its name in .html")
-    answer = cost(source, **options)
-    if html:
-        answer.save_page(html)
-    return answer
+    worst = max(jobs, key=_trouble) if len(jobs) > 1 else jobs[0]
+    worst.every_gpu = jobs
+    return worst
 
 
 def _trouble(job: Analysis) -> tuple[int, ...]:

@@ -6,7 +6,7 @@ Each change edits the table of blocks. Events are only sort keys here, so a bloc
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import Any
 
 import numpy
@@ -29,12 +29,11 @@ Block = Any  # a row of the table, as a named tuple
 
 def changed_traces(source: Source, chosen: Series) -> dict[str, Trace]:
     """The chosen blocks of the job under each change that it does not have yet."""
-    blocks = source.classified
-    if blocks is None:
+    if not source.kinds:
         return {}
-    pass_starts = backward_passes(blocks[blocks.recorded])["first"].to_numpy()
-    died_in_first_step = source.trace.died and not len(source.steps)
-    if not len(pass_starts) and not died_in_first_step:  # inference
+    blocks = source.classified
+    pass_starts = backward_passes(blocks)["first"].to_numpy()
+    if not len(pass_starts) and not source.died_in_first_step:  # inference
         return {}
 
     blocks = _with_failures(blocks[chosen], source)
@@ -42,25 +41,24 @@ def changed_traces(source: Source, chosen: Series) -> dict[str, Trace]:
     next_pass_starts = numpy.append(pass_starts, source.end)[blocks.cycle]
     is_saved = (blocks.kind == ACTIVATIONS) & (blocks.died >= next_pass_starts)
     blocks["saved_bytes"] = blocks.bytes.where(is_saved, 0)  # for the backward pass
-    blocks["path"] = blocks.stack_number.map(Series([stack.modules() for stack in source.stacks]))
 
     edited = {}
-    if not source.calls(r"/utils/checkpoint\.py"):
+    if not blocks.is_checkpointed.any():
         edited[CHECKPOINTING] = _checkpointed(blocks, source)
-    step_of_pass = source.steps.searchsorted(pass_starts)
-    if len(set(step_of_pass)) == len(step_of_pass):  # no step has two backward passes
+    step_of_pass = Series(source.steps.searchsorted(pass_starts))
+    if step_of_pass.is_unique:  # no step has two backward passes
         edited[ACCUMULATION] = _accumulated(blocks)
-    if source.calls(r":_(multi|single)_tensor_(adam|sgd|adagrad)"):
+    if blocks.is_unfused.any():
         edited[FUSED] = blocks[blocks.kind != OPTIMIZER_TEMPORARIES]
     return {name: as_trace(table, source.trace) for name, table in edited.items() if table is not None}
 
 
 def _with_failures(blocks: DataFrame, source: Source) -> DataFrame:
     """A failed allocation becomes a short-lived block like the one before it."""
-    blocks = blocks.assign(born=blocks.born.astype(float), died=blocks.dropped.astype(float))
+    blocks = blocks.assign(died=blocks.dropped.astype(float))
     # After a shortage, the first step with the optimizer's state stands for the rest of the step that the job died in.
     available = source.snapshot and source.snapshot.room_bytes
-    if available and source.usage.peak_bytes + source.trace.failures[-1].size > available:
+    if available and source.peak_bytes + source.trace.failures[-1].size > available:
         blocks.loc[blocks.kind == STATE, "born"] = -1
     tables = [blocks]
     for failure in source.trace.failures:
@@ -103,10 +101,13 @@ def _autocast_copies(blocks: DataFrame) -> list[int]:
 
 
 def _checkpointed(blocks: DataFrame, source: Source) -> DataFrame | None:
-    """Each layer keeps only its output, and makes the rest again when the backward pass reaches it."""
+    """Each layer keeps only its output, and makes the rest again when the backward pass reaches it.
+
+    None where no layer is found, so that the saving cannot be told.
+    """
     died, recomputed = blocks.died.copy(), []
     for _, forward in _forward(blocks).groupby("cycle"):
-        marked = _with_compiled_paths(forward) if source.calls("/_inductor/") else forward
+        marked = _with_compiled_paths(forward) if blocks.is_compiled.any() else forward
         layers = list(_layers(list(marked.itertuples()), 0, forward.saved_bytes.sum() / 2))
         needed_at = 0.0
         for layer in reversed(layers):  # as the backward pass meets them
@@ -121,8 +122,8 @@ def _checkpointed(blocks: DataFrame, source: Source) -> DataFrame | None:
                 died[output.Index] = max(output.died, needed_at)
 
     if not recomputed:  # with no layer to be found, only a job with hardly any activations is known not to gain
-        activations = source.at_peak.bytes[source.at_peak.kind == ACTIVATIONS].sum()
-        return blocks if activations < FEW_ACTIVATIONS_SHARE * source.usage.peak_bytes else None
+        has_few = source.kinds[ACTIVATIONS] < FEW_ACTIVATIONS_SHARE * source.peak_bytes
+        return blocks if has_few else None
     again = DataFrame(recomputed)
     was_reached = again.born < blocks.born.max()
     return concat([blocks.assign(died=died), again[was_reached]])
@@ -154,11 +155,14 @@ def _layers(blocks: list[Block], depth: int, most_bytes: float) -> Iterator[list
         return block.path[depth : depth + 1]
 
     runs = [list(run) for _, run in groupby(blocks, line_of)]
-    call_starts = [number for number, run in enumerate(runs) if line_of(run[0]) == line_of(blocks[0])]
+    calls: list[list[Block]] = []
+    for run in runs:
+        if line_of(run[0]) == line_of(blocks[0]):
+            calls.append([])
+        calls[-1] += run
     is_composite = any(len(block.path) > depth + 1 for block in blocks)
-    if len(call_starts) > 1 and (is_composite or not is_small(blocks)):
-        for start, end in pairwise([*call_starts, len(runs)]):
-            call = [block for run in runs[start:end] for block in run]
+    if len(calls) > 1 and (is_composite or not is_small(blocks)):
+        for call in calls:
             inner = list(_layers(call, depth, most_bytes))
             if is_small(call) and not _any_repeats(inner):
                 yield call

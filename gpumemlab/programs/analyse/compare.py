@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from pandas import DataFrame
+
 from ...model.errors import InputError
 from ...model.sizes import format_size
 from ...plots.answer import Answer, Row, Table
@@ -23,7 +25,6 @@ class Difference(Answer):
     a: Source
     b: Source
     title: str = "Change"
-    growth_only: bool = False
     passed = True  # two recordings are expected to differ
 
     @property
@@ -33,27 +34,28 @@ class Difference(Answer):
 
     @property
     def lines(self) -> list[Row]:
-        changes = _changes(_by_line(self.a), _by_line(self.b))
-        return [{"where": where, **row} for where, row in changes.items()]
+        return [{"where": where, **row} for where, row in self._by_line().items()]
+
+    def _by_line(self) -> dict[str, Row]:
+        return _changes(_bytes_by_line(self.a), _bytes_by_line(self.b))
 
     def verdict(self) -> list[str]:
-        a, b = self.a.usage.peak_bytes, self.b.usage.peak_bytes
-        change = "as much as"
-        if a != b:
-            change = f"{format_size(abs(b - a))} {'more' if b > a else 'less'} than"
-        return [f"B ({self.b.name}) allocates {change} A ({self.a.name}): {format_size(b)} against {format_size(a)}."]
+        a, b = self.a.peak_bytes, self.b.peak_bytes
+        return [
+            f"B ({self.b.name}) allocates {format_size(b)}, and A ({self.a.name}) {format_size(a)}: "
+            f"a change of {format_size(b - a)}."
+        ]
 
     def tables(self) -> list[Table]:
         by_kind = {heading(kind): row for kind, row in self.kinds.items()}
-        by_line = {row["where"]: row for row in self.lines}
-        return [self._table("kind", by_kind), self._table("line", by_line)]
+        return [self._table("kind", by_kind), self._table("line", self._by_line())]
 
     def _table(self, by: str, changes: dict[str, Row]) -> Table:
-        smallest = NOTABLE_SHARE * max(self.a.usage.peak_bytes, self.b.usage.peak_bytes)
+        smallest = NOTABLE_SHARE * max(self.a.peak_bytes, self.b.peak_bytes)
         rows = [
-            {by: name, "from_bytes": row["a"], "to_bytes": row["b"], "change": _signed(row["change"])}
+            {by: name, "from_bytes": row["a"], "to_bytes": row["b"], "change_bytes": row["change"]}
             for name, row in changes.items()
-            if row["change"] > smallest or (row["change"] < -smallest and not self.growth_only)
+            if abs(row["change"]) > smallest
         ]
         return Table(rows, f"{self.title}, by {by}", most=MOST_ROWS)
 
@@ -66,32 +68,25 @@ def compare(a: Any, b: Any) -> Difference | Comparison:
 
     Of a recording with several GPUs, the fullest is compared.
     """
-    if is_recording(a) != is_recording(b):
-        raise InputError(
-            f"{b if is_recording(a) else a} is no snapshot or trace file, so it cannot be compared with one"
-        )
-    if is_recording(a):
+    if is_recording(a) and is_recording(b):
         return Difference(_fullest(a), _fullest(b))
+    if is_recording(a) or is_recording(b):
+        raise InputError(f"cannot compare {a} with {b}: only one of them is a snapshot or trace")
     from ...report import comparison
 
     return comparison.compare(a, b)
 
 
-def _by_line(source: Source) -> dict[str, int]:
-    return {row["where"]: row["held_bytes"] for row in source.usage.lines}
+def _bytes_by_line(source: Source) -> dict[str, int]:
+    return {row["where"]: row["held_bytes"] for row in source.lines}
 
 
 def _fullest(given: Any) -> Source:
-    return max(open_sources(given), key=lambda source: source.usage.peak_bytes)
+    return max(open_sources(given), key=lambda source: source.peak_bytes)
 
 
 def _changes(a: dict[str, int], b: dict[str, int]) -> dict[str, Row]:
     """The largest change first."""
-    rows = {
-        name: {"a": a.get(name, 0), "b": b.get(name, 0), "change": b.get(name, 0) - a.get(name, 0)} for name in a | b
-    }
-    return dict(sorted(rows.items(), key=lambda item: -abs(item[1]["change"])))
-
-
-def _signed(change: int) -> str:
-    return f"{'+' if change > 0 else '-'}{format_size(abs(change))}"
+    table = DataFrame({"a": a, "b": b}).fillna(0).astype("int64")
+    table["change"] = table.b - table.a
+    return table.sort_values("change", key=abs, ascending=False, kind="stable").to_dict("index")

@@ -5,16 +5,15 @@ from __future__ import annotations
 from functools import cached_property
 
 from ...device.allocators import ALLOCATORS
+from ...model.layout import Array
 from ...model.trace import FailedAllocation
 from ...plots.answer import Row
 from ..cause import Figures, Verdict, find_cause, is_impossible
 from .leaks import Leak
 from .prediction import VIRTUAL, Prediction
-from .ranking import Ranking
-from .usage import Array, before, totals
+from .sources import totals
 
-NO_HISTORY = "the snapshot has no history, so it shows only one moment"
-NO_WHOLE_STEP = "the history starts mid-run, and has no whole step"
+RECORD = "Record a few whole steps with torch.cuda.memory._record_memory_history()"
 
 REPLAY_TOLERANCE = 0.1  # of the recorded peak
 SEEN_SHARE = 0.8  # of what was reserved before a history: one that allocates less may have missed the peak
@@ -27,12 +26,16 @@ class Diagnosis(Prediction):
 
     @property
     def lines(self) -> list[Row]:
-        return self.source.usage.lines
+        return self.source.lines
+
+    @property
+    def kinds(self) -> dict[str, int] | None:
+        return self.source.kinds or None
 
     @cached_property
     def doubt(self) -> str:
         """Why the recording cannot tell what the job needs, if it cannot."""
-        snapshot = self.source.snapshot
+        snapshot = self.snapshot
         for name in self.allocators:
             has_model = name in ALLOCATORS and ALLOCATORS[name].has_model
             if not has_model and name != VIRTUAL:
@@ -42,11 +45,11 @@ class Diagnosis(Prediction):
         if not snapshot or self.source.idle:
             return ""
         if not snapshot.has_history:
-            return NO_HISTORY
+            return f"the snapshot has no history, so it shows only one moment. {RECORD}"
         has_whole_step = len(self.source.steps) > 1
         missed_peak = self.requested_peak_bytes < SEEN_SHARE * snapshot.recorded.used[0]
         if snapshot.starts_mid_run and not has_whole_step and (self.source.wrapped or missed_peak):
-            return NO_WHOLE_STEP
+            return f"the history starts mid-run, and has no whole step. {RECORD}"
         if self.replay_error and abs(self.replay_error) > REPLAY_TOLERANCE:
             return f"the replay is {self.replay_error:+.0%} from the recorded peak"
         return ""
@@ -58,7 +61,7 @@ class Diagnosis(Prediction):
     @property
     def misfit(self) -> FailedAllocation | None:
         """The first allocation that would fail in the memory that the trace may have."""
-        return None if self.as_recorded else self.played.failure
+        return self.played.failure
 
     @property
     def is_too_large(self) -> bool:
@@ -74,15 +77,20 @@ class Diagnosis(Prediction):
         return {"event": self.misfit.event + 1, "id": name, "size_bytes": self.misfit.size}
 
     @property
+    def failure_stands(self) -> bool:
+        """A failure in the recording is the answer, unless the user asks about other memory that could avoid it."""
+        if self.has_budget:
+            return any(is_impossible(failure.size) for failure in self.failures)
+        return bool(self.failures or self.measured.failure)
+
+    @property
     def fits(self) -> bool | None:
-        """None where the recording cannot tell. A failure in it stands, unless the user asks about other memory.
+        """None where the recording cannot tell.
 
         Of a job that died, only a part is known. That is enough for a capacity, which asks whether this part stays
         within it. It is not enough to say that a GPU runs the job.
         """
-        failures = self.source.trace.failures
-        has_failed = failures or self.measured.failure
-        if any(is_impossible(failure.size) for failure in failures) or (has_failed and not self.has_budget):
+        if self.failure_stands:
             return False
         if self.doubt:
             return None
@@ -95,71 +103,64 @@ class Diagnosis(Prediction):
         """Whether the command exits 0."""
         return not self.has_budget if self.fits is None else self.fits
 
-    @property
-    def steps_left(self) -> int:
-        """How many steps after the recorded ones the leaks take to fill the memory that the trace may have."""
-        return max((self.room_bytes or 0) - self.least_bytes, 0) // sum(leak.bytes_per_step for leak in self.leaks)
-
     def _figures(self, request: FailedAllocation, used: Array, free: int | None) -> Figures:
         """`used` is what was reserved after each event."""
         segment = self.rules.segment(self.rules.rounded(request.size))
-        allocated, reserved = before(self.requested, request), before(used, request)
+        allocated, reserved = _before(self.requested, request), _before(used, request)
         return Figures(request.size, segment, free=free, allocated=allocated, reserved=max(reserved, allocated))
 
     def _recorded_figures(self, failure: FailedAllocation) -> Figures:
-        used = (self.source.snapshot.recorded if self.source.snapshot else self.played).used
-        return self._figures(failure, used, failure.free_bytes)
+        played = self.snapshot.recorded if self.snapshot else self.played
+        return self._figures(failure, played.used, failure.free_bytes)
 
     @property
     def refused(self) -> list[Row]:
         """The allocations that failed when the trace was recorded."""
-        return list(map(self._failure_row, self.source.trace.failures))
-
-    def _failure_row(self, failure: FailedAllocation) -> Row:
-        figures = self._recorded_figures(failure)
-        return {
-            "size_bytes": failure.size,
-            "where": failure.where,
-            "after_events": failure.event,
-            "live_bytes": figures.allocated,
-            "held_bytes": figures.reserved,
-            "free_bytes": failure.free_bytes,
-            "cause": find_cause(figures).cause,
-        }
+        rows = []
+        for failure in self.failures:
+            figures = self._recorded_figures(failure)
+            rows.append(
+                {
+                    "size_bytes": failure.size,
+                    "where": failure.where,
+                    "after_events": failure.event,
+                    "live_bytes": figures.allocated,
+                    "held_bytes": figures.reserved,
+                    "free_bytes": failure.free_bytes,
+                    "cause": find_cause(figures).cause,
+                }
+            )
+        return rows
 
     @cached_property
-    def failure(self) -> tuple[FailedAllocation, Figures] | None:
+    def failure(self) -> tuple[FailedAllocation, Verdict] | None:
         """The allocation to explain: the last that failed, or one that would fail in the memory that is asked about."""
-        failures, misfit = self.source.trace.failures, self.misfit
-        lacks_figures = failures and failures[-1].free_bytes is None
-        replay_says_more = misfit and (self.has_budget or lacks_figures)
-        if failures and not replay_says_more:
-            return failures[-1], self._recorded_figures(failures[-1])
-        available = self.room_bytes
+        misfit, available = self.misfit, self.room_bytes
+        if self.failures:
+            last = self.failures[-1]
+            replay_says_more = misfit and (self.has_budget or last.free_bytes is None)
+            if not replay_says_more:
+                return last, find_cause(self._recorded_figures(last))
         if not misfit or not available:  # where the overhead takes all, no one allocation is to blame
             return None
-        if (
-            self.requested_peak_bytes > available
-        ):  # an earlier failure may be of fragmentation, but mending that is no fix
-            event = int((self.requested > available).argmax())
+        is_over = self.requested > available
+        if is_over.any():  # an earlier failure may be of fragmentation, but mending that is no fix
+            event = int(is_over.argmax())
             misfit = self.trace.request(self.trace.blocks[event], event)
         used = self.used.clip(max=available)
-        return misfit, self._figures(misfit, used, available - before(used, misfit))
+        return misfit, find_cause(self._figures(misfit, used, available - _before(used, misfit)))
 
-    @cached_property
-    def finding(self) -> Verdict:
+    @property
+    def cause(self) -> str:
         """A leak is the cause of a failure only if it would have covered the shortfall."""
-        if not self.failure:
-            return Verdict(self._cause_without_failure(), "")
-        request, figures = self.failure
-        found = find_cause(figures)
-        shortfall = self.least_bytes - (self.room_bytes or 0) if self.misfit else request.size - (figures.free or 0)
-        leaked = sum(leak.held_bytes for leak in self.leaks)
-        if found.cause != "bad-size" and leaked and leaked >= shortfall:
-            return Verdict("leak", found.evidence)
-        return found
-
-    def _cause_without_failure(self) -> str:
+        if self.failure:
+            request, found = self.failure
+            if self.misfit:
+                shortfall = self.least_bytes - (self.room_bytes or 0)
+            else:
+                shortfall = request.size - (request.free_bytes or 0)
+            leaked = sum(leak.held_bytes for leak in self.leaks)
+            return "leak" if found.cause != "bad-size" and leaked and leaked >= shortfall else found.cause
         if self.measured.failure:
             return "outside-pool"
         if self.is_too_large:
@@ -168,19 +169,15 @@ class Diagnosis(Prediction):
             return "leak"
         return "unknown" if self.doubt else "none"
 
-    @property
-    def cause(self) -> str:
-        return self.finding.cause
-
-    @cached_property
-    def ranking(self) -> Ranking | None:
-        return Ranking(self) if self.allocator == "torch" and not self.doubt else None
-
     @cached_property
     def never_freed(self) -> list[Row]:
         """By line or else by size. What a PyTorch job has left at the end is just in use."""
-        usage = self.source.usage
-        if self.is_pytorch or self.source.snapshot or self.measured.partial:
+        if self.is_pytorch or self.snapshot or self.measured.partial:
             return []
-        left = usage.blocks[usage.blocks.died == usage.events]
-        return totals(left, usage.caller_column, held_bytes="bytes")
+        blocks = self.source.blocks
+        return totals(blocks[blocks.died == len(self.trace)], self.source.caller, "held_bytes")
+
+
+def _before(curve: Array, failure: FailedAllocation) -> int:
+    """The value of a curve just before an allocation failed."""
+    return int(curve[failure.event - 1]) if failure.event else 0

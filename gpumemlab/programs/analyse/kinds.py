@@ -9,21 +9,21 @@ from itertools import groupby
 import numpy
 from pandas import DataFrame, Series
 
+from ...model.layout import Array
 from ...model.sizes import KiB, MiB
+from ...plots.answer import Row
 from .readers.frames import FRAMEWORK, NATIVE, Frame, owner, place
-from .usage import Array
 
 KINDS = "weights", "gradients", "optimizer_state", "optimizer_temporaries", "activations", "temporaries", "other"
 WEIGHTS, GRADIENTS, STATE, OPTIMIZER_TEMPORARIES, ACTIVATIONS, TEMPORARIES, OTHER = KINDS
 
-EARLIER = "earlier"  # the phase of a block from before the history that has no stack
 WORKSPACE_BYTES = 32 * MiB, 8320 * KiB, MiB  # cuBLAS's on Hopper and before it, and cuBLASLt's
 WORKSPACES = 2  # of each size: one for the forward pass's thread, and one for the backward pass's
-STATES_PER_WEIGHT = 2  # Adam's
 
 BACKWARD, FORWARD, OPTIMIZER, BUILDING, OUTSIDE = "backward", "forward", "optimizer", "building", "outside"
+EARLIER = "earlier"  # the phase of a block from before the history that has no stack
 
-# Each is sought in a stack's text, and the first that is found gives the phase.
+# Each is sought in a stack's lines of `file:function`, innermost first. The first that is found gives the phase.
 PHASES = {
     # The backward pass has a thread of its own: it has no Python frames, or starts in one of PyTorch's hooks.
     BACKWARD: r"\A\Z|:(backward|unpack_hook)$|/torch/(autograd|distributed)/.*\Z",
@@ -32,134 +32,109 @@ PHASES = {
     OPTIMIZER: r"torch/optim/(?!swa_utils)|/clip_grad\.py:",
     BUILDING: r":(__init__|_apply|__deepcopy__|from_pretrained|_?load\w*model\w*|_materialize\w*)$",
 }
+# What else a stack can show of its block.
+SIGNS = {
+    "starts_state": r":_init_group$",
+    "is_unfused": r":_(multi|single)_tensor_(adam|sgd|adagrad)",
+    "is_checkpointed": r"/utils/checkpoint\.py",
+    "is_recomputed": r"(?s):_call_impl$.*/checkpoint\.py",
+    "is_compiled": r"/_inductor/",
+}
+OPERATION = r"/nn/functional\.py:(\w+)|/(?:nn/modules|optim)/(?!module|container|sparse)(\w+)\.py"
 
 
-OPERATION = re.compile(r"/nn/functional\.py:(\w+)|/(?:nn/modules|optim)/(?!module|container|sparse)(\w+)\.py")
+def describe_stack(stack: Sequence[Frame]) -> Row:
+    """The columns that an allocation's stack gives its block. Beside the `phase` and the SIGNS, they are:
 
+    - `calls`: the lines of the user's and the libraries' code, outermost first;
+    - `origin`: the innermost of those, with the function or layer of PyTorch that it called;
+    - `path`: for each call of a module, outermost first, the lines that it had reached.
+    """
+    python_frames = [frame for frame in stack if owner(frame["filename"]) != NATIVE]
+    text = "\n".join(f"{frame['filename']}:{frame['name']}" for frame in python_frames).replace("\\", "/")
 
-class Stack:
-    """The Python frames of an allocation, innermost first."""
+    def has(pattern: str) -> bool:
+        return bool(re.search(pattern, text, re.MULTILINE))
 
-    def __init__(self, frames: Sequence[Frame]) -> None:
-        self.frames = [frame for frame in frames if owner(frame["filename"]) != NATIVE]
-        self.text = "\n".join(f"{frame['filename']}:{frame['name']}" for frame in self.frames).replace("\\", "/")
-        self.phase = next((phase for phase, sign in PHASES.items() if self.has(sign)), OUTSIDE)
-
-    def has(self, pattern: str) -> bool:
-        return re.search(pattern, self.text, re.MULTILINE) is not None
-
-    def calls(self) -> list[str]:
-        """The lines of the user's and the libraries' code, outermost first."""
-        own = [frame for frame in reversed(self.frames) if owner(frame["filename"]) != FRAMEWORK]
-        return [f"{place(frame['filename'], frame['line'])}, in {frame['name']}" for frame in own]
-
-    def origin(self) -> str:
-        """The innermost of those lines, with the function or layer of PyTorch that it called."""
-        function = OPERATION.search(self.text)
-        operation = [f"({function[1] or function[2]})"] if function else []
-        return " ".join(self.calls()[-1:] + operation)
-
-    def modules(self) -> tuple[tuple[int, ...], ...]:
-        """For each call of a module, outermost first, the lines that it had reached."""
-        parts = groupby(reversed(self.frames), lambda frame: frame["name"] == "_call_impl")
-        return tuple(tuple(frame["line"] for frame in frames) for is_call, frames in parts if not is_call)[1:]
+    outermost_first = python_frames[::-1]
+    calls = [
+        f"{place(frame['filename'], frame['line'])}, in {frame['name']}"
+        for frame in outermost_first
+        if owner(frame["filename"]) != FRAMEWORK
+    ]
+    function = re.search(OPERATION, text)
+    operation = [f"({function[1] or function[2]})"] if function else []
+    parts = groupby(outermost_first, lambda frame: frame["name"] == "_call_impl")
+    lines_between_calls = [tuple(frame["line"] for frame in frames) for is_call, frames in parts if not is_call]
+    return {
+        "phase": next((phase for phase, sign in PHASES.items() if has(sign)), OUTSIDE),
+        "calls": calls,
+        "origin": " ".join(calls[-1:] + operation),
+        "path": tuple(lines_between_calls[1:]),
+        **{name: has(sign) for name, sign in SIGNS.items()},
+    }
 
 
 def backward_passes(blocks: DataFrame) -> DataFrame:
-    """The events of the `first` and `last` allocation of each."""
+    """The events of the `first` and `last` allocation of each that was recorded."""
     forward_so_far = (blocks.phase == FORWARD).cumsum()
-    return blocks.born[blocks.phase == BACKWARD].groupby(forward_so_far).agg(["first", "last"])
+    return blocks.born[blocks.recorded & (blocks.phase == BACKWARD)].groupby(forward_so_far).agg(["first", "last"])
 
 
-class Classifier:
-    """Each method gives a yes or no for every block."""
+def classify(blocks: DataFrame, steps: Array, end: int, annotated: bool) -> Array:
+    """Each block's kind. What is freed from the event `end` on counts as never freed. `annotated` steps are exact."""
+    sizes, born, dropped, phase = blocks.bytes, blocks.born, blocks.dropped, blocks.phase
+    never_freed = dropped >= end
+    steps_lived = steps.searchsorted(dropped, "right") - steps.searchsorted(born, "right")
+    first_pass_starts = born[blocks.recorded & phase.isin([FORWARD, BACKWARD])].min()
+    pass_ends = backward_passes(blocks)["last"]
+    pass_number = pass_ends.searchsorted(born)
 
-    def __init__(self, blocks: DataFrame, stacks: list[Stack], steps: Array, end: int, annotated: bool) -> None:
-        """What is freed from the event `end` on counts as never freed. The ends of `annotated` steps are exact."""
-        self.blocks, self.stacks, self.steps, self.annotated = blocks, stacks, steps, annotated
-        self.phase, self.end = blocks.phase, end
-        self.never_freed = blocks.dropped >= end
-        self.steps_lived = steps.searchsorted(blocks.dropped, "right") - steps.searchsorted(blocks.born, "right")
+    could_be_workspace = sizes.isin(WORKSPACE_BYTES) & never_freed & ~phase.isin([BUILDING, OPTIMIZER])
+    is_workspace = could_be_workspace & (could_be_workspace.groupby(sizes).transform("sum") <= WORKSPACES)
 
-        recorded = blocks[blocks.recorded]
-        self.first_pass_starts = recorded.born[recorded.phase.isin([FORWARD, BACKWARD])].min()
-        self.pass_ends = backward_passes(recorded)["last"]
-        self.pass_number = self.pass_ends.searchsorted(blocks.born)
+    # A resident block has no stack, and is there from before the history to its end.
+    is_resident = (phase == EARLIER) & (never_freed | (steps_lived >= max(len(steps), 1)))
+    is_always_there = (born < first_pass_starts) & (steps_lived >= len(steps))
+    has_size_of_a_weight = sizes.isin(sizes[(phase == BUILDING) | is_always_there])
 
-    def kinds(self) -> Array:
-        """The first rule that holds gives a block's kind."""
-        rules = [
-            (self._is_cublas_workspace(), OTHER),
-            (self._is_state(), STATE),
-            ((self.phase == BUILDING) | self._is_resident(), WEIGHTS),
-            (self._is_gradient(), GRADIENTS),
-            ((self.phase == EARLIER) & self._has_size_of_a_weight(), GRADIENTS),
-            (self.phase == OPTIMIZER, OPTIMIZER_TEMPORARIES),
-            (self.steps_lived > 1, OTHER),
-            (self.blocks.dropped < self.first_pass_starts, OTHER),
-            (self._is_temporary(), TEMPORARIES),
-        ]
-        conditions, kinds = zip(*rules, strict=True)
-        return numpy.select(conditions, kinds, ACTIVATIONS)
+    # A gradient outlives the backward pass that made it. A sharded one has no weight's size, but lasts just one step.
+    if annotated:
+        outlives_its_pass = (steps_lived > 0) | never_freed
+    else:
+        outlives_its_pass = dropped > numpy.append(pass_ends, 0)[pass_number]
+    is_gradient = (phase == BACKWARD) & outlives_its_pass & (has_size_of_a_weight | (steps_lived == 1))
 
-    def _stack_has(self, pattern: str) -> Array:
-        matches = numpy.array([stack.has(pattern) for stack in self.stacks])
-        return matches[self.blocks.stack_number]
+    is_state = (phase == OPTIMIZER) & ((steps_lived > 0) | blocks.starts_state)
+    if not any(is_state & blocks.recorded):
+        # Each gradient of a pass accounts for one resident weight of its size, and then for Adam's two states.
+        gradients_by_size_and_pass = is_gradient.groupby([sizes, pass_number]).sum()
+        weights = sizes.map(gradients_by_size_and_pass.groupby(level=0).max())
+        number_in_its_size = is_resident.groupby(sizes).cumsum()
+        is_state |= is_resident & number_in_its_size.between(weights + 1, 3 * weights)
 
-    def _is_cublas_workspace(self) -> Series:
-        has_its_size = self.blocks.bytes.isin(WORKSPACE_BYTES)
-        could_be = has_its_size & self.never_freed & ~self.phase.isin([BUILDING, OPTIMIZER])
-        how_many = could_be.groupby(self.blocks.bytes).transform("sum")
-        return could_be & (how_many <= WORKSPACES)
-
-    def _is_resident(self) -> Series:
-        """It has no stack, and is there from before the history to its end."""
-        lives_through_all_steps = self.steps_lived >= max(len(self.steps), 1)
-        return (self.phase == EARLIER) & (self.never_freed | lives_through_all_steps)
-
-    def _has_size_of_a_weight(self) -> Series:
-        always_there = (self.blocks.born < self.first_pass_starts) & (self.steps_lived >= len(self.steps))
-        weights = self.blocks[(self.phase == BUILDING) | always_there]
-        return self.blocks.bytes.isin(weights.bytes)
-
-    def _is_gradient(self) -> Series:
-        """It outlives the backward pass that made it. A sharded one has no weight's size, but lasts just one step."""
-        if self.annotated:
-            outlives_its_pass = (self.steps_lived > 0) | self.never_freed
-        else:
-            end_of_its_pass = numpy.append(self.pass_ends, 0)[self.pass_number]
-            outlives_its_pass = self.blocks.dropped > end_of_its_pass
-        return (self.phase == BACKWARD) & outlives_its_pass & (self._has_size_of_a_weight() | (self.steps_lived == 1))
-
-    def _is_state(self) -> Series:
-        is_kept = (self.steps_lived > 0) | self._stack_has(":_init_group$")
-        state = (self.phase == OPTIMIZER) & is_kept
-        if (state & self.blocks.recorded).any():
-            return state
-        return state | self._is_state_by_size()
-
-    def _is_state_by_size(self) -> Series:
-        """Without stacks, each gradient of a pass accounts for one weight of its size, and then for its state."""
-        sizes, resident = self.blocks.bytes, self._is_resident()
-        gradients_by_size_and_pass = self._is_gradient().groupby([sizes, self.pass_number]).sum()
-        weights_by_size = gradients_by_size_and_pass.groupby(level=0).max()
-        weights = sizes.map(weights_by_size)
-        number_in_its_size = resident.groupby(sizes).cumsum()
-        return resident & number_in_its_size.between(weights + 1, weights + STATES_PER_WEIGHT * weights)
-
-    def _is_temporary(self) -> Series:
-        next_allocation = self.blocks.born.shift(-1, fill_value=self.end)
-        freed_at_once = self.blocks.dropped < next_allocation
-        recomputed = self._stack_has(r"(?s):_call_impl$.*/checkpoint\.py")
-        return freed_at_once | ((self.phase == BACKWARD) & ~recomputed)
+    is_freed_at_once = dropped < born.shift(-1, fill_value=end)
+    rules = [  # the first that holds gives the kind
+        (is_workspace, OTHER),
+        (is_state, STATE),
+        ((phase == BUILDING) | is_resident, WEIGHTS),
+        (is_gradient, GRADIENTS),
+        ((phase == EARLIER) & has_size_of_a_weight, GRADIENTS),
+        (phase == OPTIMIZER, OPTIMIZER_TEMPORARIES),
+        (steps_lived > 1, OTHER),
+        (dropped < first_pass_starts, OTHER),
+        (is_freed_at_once, TEMPORARIES),
+        ((phase == BACKWARD) & ~blocks.is_recomputed, TEMPORARIES),
+    ]
+    conditions, kinds = zip(*rules, strict=True)
+    return numpy.select(conditions, kinds, ACTIVATIONS)
 
 
-def origins(blocks: DataFrame, stacks: list[Stack]) -> Series:
+def origins(blocks: DataFrame) -> Series:
     """The code behind each block. One of the backward pass takes that of the large activation that is freed next."""
-    names = blocks.stack_number.map(Series([stack.origin() for stack in stacks]))
     large_activations = blocks[(blocks.kind == ACTIVATIONS) & (blocks.bytes >= MiB)].sort_values("died")
     freed_next = large_activations.died.searchsorted(blocks.born)
-    forward_names = numpy.append(names[large_activations.index], "")[freed_next]
-    is_backward = (blocks.phase == BACKWARD) & (names == "") & (forward_names != "")
-    names = names.mask(is_backward, "backward pass of " + forward_names.astype(object))
-    return names.mask(names == "", blocks.line)
+    forward_origins = numpy.append(large_activations.origin, "")[freed_next]
+    is_backward = (blocks.phase == BACKWARD) & (forward_origins != "")
+    stand_ins = blocks.line.mask(is_backward, "backward pass of " + forward_origins)
+    return blocks.origin.mask(blocks.origin == "", stand_ins)

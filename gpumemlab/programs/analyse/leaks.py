@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy
 from pandas import DataFrame, Series
 
+from ...model.layout import Array
 from ...model.sizes import KiB, format_size
 from .kinds import BACKWARD, BUILDING, FORWARD, OPTIMIZER
-from .usage import Array, Usage
 
 # What the first step leaves behind is set-up and what the last one leaves is in use, so a leak shows in three.
 LEAK_STEPS = 3
@@ -47,7 +47,9 @@ def training_steps(blocks: DataFrame, died: bool) -> Array:
 
 def loop_steps(blocks: DataFrame, caller: str) -> Array:
     """The turns of the outermost even loop through most of the trace. The column `caller` tells callers apart."""
-    blocks = blocks[blocks.phase != BUILDING]
+    # Capturing CUDA graphs is a loop too, and it rightly keeps each graph's inputs and outputs.
+    last_capture = max(blocks.born[blocks.pool != 0], default=-1)
+    blocks = blocks[(blocks.born > last_capture) & ~blocks.phase.isin([BUILDING, BACKWARD])]
     follows_another_caller = blocks[caller] != blocks[caller].shift()
     follows_a_free = blocks.born.diff() > 1
     turns = blocks[follows_another_caller | follows_a_free].reset_index(names="number")
@@ -70,23 +72,25 @@ def loop_steps(blocks: DataFrame, caller: str) -> Array:
     return NO_STEPS if only_sets_up else starts
 
 
-def find_leaks(usage: Usage, steps: Array, kept_until: int) -> list[Leak]:
+def find_leaks(blocks: DataFrame, caller: str, steps: Array, kept_until: int, peak_bytes: int) -> list[Leak]:
     """The largest first. Only a line that keeps several blocks until that event is a suspect."""
-    blocks, caller = usage.blocks, usage.caller_column
     kept_by_caller = blocks[blocks.dropped >= kept_until].groupby(caller).size()
     suspects = blocks[blocks[caller].map(kept_by_caller) >= LEAK_STEPS]
 
-    smallest = min(SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE * usage.peak_bytes)
+    smallest = min(SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE * peak_bytes)
     leaks = []
     for (name, _), own in suspects.groupby([caller, "stream"]):  # each new stream rightly gets a workspace
-        leak = _leak(name if usage.has_lines else f"blocks of {format_size(name)}", own, steps)
+        leak = _leak(name if caller == "line" else f"blocks of {format_size(name)}", own, steps)
         if leak and max(leak.bytes_per_step, leak.held_bytes / MANY_STEPS) >= smallest:
             leaks.append(leak)
     return sorted(leaks, key=lambda leak: leak.held_bytes, reverse=True)
 
 
 def _leak(where: str, blocks: DataFrame, ends: Array) -> Leak | None:
-    """The leak among one line's blocks, if there is one."""
+    """The leak among one line's blocks: it keeps blocks from several steps, still does so, and has more than before.
+
+    Optimizer state, a cache that replaces its blocks and a bounded queue are therefore no leaks.
+    """
     kept = blocks[blocks.dropped >= ends[-1]]
     kept_by_step = kept.bytes.groupby(ends.searchsorted(kept.born, "right")).sum()
     follows_the_optimizer = 0 not in kept_by_step

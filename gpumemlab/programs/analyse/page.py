@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy
 from pandas import DataFrame
 
+from ...model.layout import Array
 from ...plots.answer import Row
 from ...plots.text import heading
 from .kinds import KINDS
 from .sources import Source
-from .usage import Array
 
 if TYPE_CHECKING:
     from ...plots.style import Picture
@@ -27,13 +27,13 @@ def plot_timeline(
     from ...plots.style import Picture
     from ...plots.timeline import timeline
 
-    usage, blocks = source.usage, source.classified
-    if blocks is not None:
-        layers = {heading(kind): usage.curve(blocks[blocks.kind == kind]) for kind in KINDS}
+    blocks = source.classified
+    if source.kinds:
+        layers = {heading(kind): source.curve(blocks[blocks.kind == kind]) for kind in KINDS}
     else:
-        lines = [row["where"] for row in usage.lines[:MOST_LINES]]
-        layers = {line: usage.curve(usage.blocks[usage.blocks.line == line]) for line in lines}
-        layers["other lines" if lines else "allocated"] = usage.requested - sum(layers.values())
+        lines = [row["where"] for row in source.lines[:MOST_LINES]]
+        layers = {line: source.curve(blocks[blocks.line == line]) for line in lines}
+        layers["other lines" if lines else "allocated"] = source.requested - sum(layers.values())
     picture = Picture(origin, height=3.6)
     timeline(layers, picture.axes[0], title, reserved, source.steps, failure)
     return picture
@@ -45,13 +45,13 @@ def call_tree(source: Source) -> list[Row]:
     def path(block: Any) -> list[str]:
         if not source.kinds:
             return [block.line]
-        return [heading(block.kind), *source.stacks[block.stack_number].calls()[:-1], block.origin]
+        return [heading(block.kind), *block.calls[:-1], block.origin]
 
     def branches(blocks: DataFrame, depth: int) -> list[Row]:
         return [
-            {"name": name, "size_bytes": int(below.bytes.sum()), "calls": branches(below, depth + 1)}
+            {"name": name, "size_bytes": below.bytes.sum(), "calls": branches(below, depth + 1)}
             for name, below in blocks.groupby(blocks.path.str[depth])
-            if below.bytes.sum() >= SMALLEST_CALL_SHARE * source.usage.peak_bytes
+            if below.bytes.sum() >= SMALLEST_CALL_SHARE * source.peak_bytes
         ]
 
     return branches(source.at_peak.assign(path=numpy.fromiter(map(path, source.at_peak.itertuples()), object)), 0)

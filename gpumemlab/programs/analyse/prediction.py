@@ -13,14 +13,14 @@ from ...device.devices import resolve
 from ...device.overhead import overhead, require_one_budget
 from ...device.profiles import profile
 from ...model.errors import InputError
-from ...model.layout import Layout, layout_of
+from ...model.layout import Array, Layout, layout_of
 from ...model.pytorch import Settings, with_pytorch
 from ...model.replay import HOST_ALLOCATOR, Replay, minimum_memory, replay
-from ...model.sizes import format_size, parse_size
+from ...model.sizes import parse_size
 from ..cause import is_impossible
 from .account import Account
 from .sources import Source
-from .usage import Array, Waste
+from .waste import Waste
 
 # For what a profile lacks, and for a snapshot, whose rules are PyTorch's own on any GPU.
 REFERENCE = "sim:h100"
@@ -40,20 +40,22 @@ class Prediction:
         gpu_memory: int | str | None = None,
     ) -> None:
         require_one_budget(gpu_memory, capacity)
-        self.source, snapshot = source, source.snapshot
+        self.source = source
+        self.snapshot = snapshot = source.snapshot
+        self.failures = source.trace.failures
         self.has_capacity = capacity is not None
         self.has_budget = self.has_capacity or gpu_memory is not None or device is not None
 
-        failures = [failure for failure in source.trace.failures if not is_impossible(failure.size)]
-        self.trace = replace(source.trace, failures=failures)
+        demands = [failure for failure in self.failures if not is_impossible(failure.size)]
+        self.trace = replace(source.trace, failures=demands)
         self.unnamed = "torch" if snapshot else "malloc"  # the allocator of the blocks that name none
         if allocator:
             self.unnamed = allocator_name(allocator)
             self.trace.allocators = [""] * len(self.trace.sizes)
-            self.trace.failures = [replace(failure, allocator="") for failure in failures]
-        counts = Counter(self.trace.allocators + [failure.allocator for failure in self.trace.failures])
-        busiest_first = [name or self.unnamed for name, _ in counts.most_common()]
-        self.allocators = list(dict.fromkeys(busiest_first or [self.unnamed]))
+            self.trace.failures = [replace(failure, allocator="") for failure in demands]
+        names = self.trace.allocators + [failure.allocator for failure in self.trace.failures]
+        counts = Counter(name or self.unnamed for name in names)
+        self.allocators = [name for name, _ in counts.most_common()] or [self.unnamed]  # the busiest first
         self.allocator = self.allocators[0]
 
         self.is_pytorch = any(name.startswith("torch") for name in self.allocators)
@@ -61,11 +63,10 @@ class Prediction:
             raise InputError(
                 f"settings are PyTorch's, and {source.name} uses {self.allocator}: name the allocator torch"
             )
-        self.pytorch_settings = None if settings is None else Settings.parse(settings)
-        self.as_recorded = False
-        if snapshot and self.unnamed == "torch":
-            self.pytorch_settings = snapshot.settings if settings is None else snapshot.settings.changed_to(settings)
-            self.as_recorded = self.pytorch_settings == snapshot.settings and not self.has_budget
+        recorded_settings = snapshot.settings if snapshot and self.unnamed == "torch" else None
+        own_settings = recorded_settings or Settings()
+        self.pytorch_settings = own_settings if settings is None else own_settings.changed_to(settings)
+        self.as_recorded = self.pytorch_settings == recorded_settings and not self.has_budget
         self.origin = "recorded" if self.as_recorded else "predicted"
 
         device = device or self.trace.device
@@ -74,7 +75,7 @@ class Prediction:
         self.measured = Account(source.trace.account)
         self.overhead = overhead(self.profile, bool(snapshot) or self.is_pytorch, self.measured.outside_bytes)
 
-        self.regions: list[int] | None = None  # the memory that the trace may have
+        self.regions: list[int] = []  # the memory that the trace may have, where that is limited
         if capacity is not None:
             self.regions = [parse_size(capacity)]
         elif gpu_memory is not None:
@@ -83,7 +84,7 @@ class Prediction:
             regions = self.profile.regions()
             self.regions = regions if len(regions) > 1 else [self.overhead.available(None)]
         self.gpu_memory = None if gpu_memory is None else parse_size(gpu_memory)
-        self.room_bytes = None if self.regions is None else sum(self.regions)
+        self.room_bytes = sum(self.regions) if self.regions else None
         self.context_bytes = self.profile.total_bytes - sum(self.profile.regions())
 
     def _take_rules(self, device: object, is_named: bool) -> None:
@@ -99,19 +100,19 @@ class Prediction:
 
         self.allocator_rules = with_pytorch(profile(REFERENCE).allocators) | self.profile.allocators
         for name in self.allocators:
-            rules = self.allocator_rules.setdefault(name, self.allocator_rules["malloc"])
+            self.allocator_rules.setdefault(name, self.allocator_rules["malloc"])
             if name not in (*self.profile.allocators, VIRTUAL) and self.needs_device:
                 self.assumptions.append(
-                    f"The profile of {self.gpu} has no figures for {name}, so the replay assumes sizes rounded to "
-                    f"{format_size(rules.granule_bytes)}, in pages of {format_size(rules.page_bytes)}."
+                    f"The profile of {self.gpu} has no figures for {name}, "
+                    "so the replay takes an H100's, or failing that those of malloc."
                 )
         self.rules_of = with_pytorch(self.allocator_rules, self.pytorch_settings)
         self.rules = self.rules_of[self.allocator]
 
     @cached_property
     def played(self) -> Replay:
-        if self.source.snapshot and self.as_recorded:
-            return self.source.snapshot.recorded
+        if self.snapshot and self.as_recorded:
+            return self.snapshot.recorded
         return replay(self.trace, self.rules_of, self.unnamed, self.regions)
 
     @cached_property
@@ -132,11 +133,11 @@ class Prediction:
 
     @property
     def requested(self) -> Array:
-        return self.source.usage.requested
+        return self.source.requested
 
     @property
     def requested_peak_bytes(self) -> int:
-        return self.source.usage.peak_bytes
+        return self.source.peak_bytes
 
     @property
     def peak_event(self) -> int:
@@ -149,7 +150,7 @@ class Prediction:
         return layout_of(self.trace, self.played)
 
     def waste_after(self, event: int) -> Waste:
-        return Waste(self.source.usage, self.played, self.layout, event, self.rules)
+        return Waste(self.source, self.played, self.layout, event, self.rules)
 
     @cached_property
     def waste(self) -> Waste:
@@ -157,12 +158,12 @@ class Prediction:
 
     @property
     def recorded_peak_bytes(self) -> int | None:
-        return self.source.snapshot.recorded.peak_bytes if self.source.snapshot else None
+        return self.snapshot.recorded.peak_bytes if self.snapshot else None
 
     @cached_property
     def replayed_peak_bytes(self) -> int | None:
         """For a snapshot, the replay's peak under the conditions of the recording."""
-        return self.source.snapshot.replayed(self.allocator_rules).peak_bytes if self.source.snapshot else None
+        return self.snapshot.replayed(self.allocator_rules).peak_bytes if self.snapshot else None
 
     @property
     def replay_error(self) -> float | None:

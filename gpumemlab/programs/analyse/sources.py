@@ -13,14 +13,15 @@ import numpy
 from pandas import DataFrame
 
 from ...model.errors import InputError
+from ...model.layout import Array
 from ...model.trace import Trace
-from .kinds import BACKWARD, EARLIER, FORWARD, KINDS, OPTIMIZER, OUTSIDE, Classifier, Stack, origins
+from ...plots.answer import Row
+from .kinds import BACKWARD, EARLIER, FORWARD, KINDS, OPTIMIZER, OUTSIDE, classify, describe_stack, origins
 from .leaks import LEAK_STEPS, Leak, find_leaks, loop_steps, training_steps
 from .readers.frames import NO_FRAME, is_backward
 from .readers.pickles import is_pickle, load_pickle
 from .readers.snapshots import Snapshot, parse_snapshots
 from .readers.traces import TraceFile, is_trace, parse_traces, read_traces
-from .usage import Array, Usage, allocated_after
 
 COLUMNS = "op", "id", "size", "where"  # of a row that is given as a tuple
 BEFORE = "code before the recording"
@@ -37,64 +38,88 @@ class Source:
     snapshot: Snapshot | None = None
     notes: list[str] = field(default_factory=list)
     idle: bool = False  # nothing happened on this GPU, while a history was recorded on another
+    wrapped: bool = False  # the history lost its start
+
+    @property
+    def usage(self) -> Source:
+        return self
 
     @cached_property
-    def stacks(self) -> list[Stack]:
-        return [Stack(frames) for frames in self.snapshot.stacks] if self.snapshot else []
-
-    def calls(self, pattern: str) -> bool:
-        return any(stack.has(pattern) for stack in self.stacks)
+    def has_lines(self) -> bool:
+        return any(self.trace.where)
 
     @property
-    def has_model(self) -> bool:
-        """Whether it recorded a PyTorch model or optimizer with its stacks."""
-        return any(stack.phase in (FORWARD, OPTIMIZER) for stack in self.stacks)
+    def caller(self) -> str:
+        """The column of `blocks` that those from the same code have in common."""
+        return "line" if self.has_lines else "bytes"
+
+    @cached_property
+    def blocks(self) -> DataFrame:
+        """A row for each block, with the events at which it was `born` and `died`, and the program `dropped` it.
+
+        A block that is not `recorded` is from before the history. Where a snapshot has the stacks of a PyTorch model
+        or optimizer, the table also has the `stack_number` and the columns of `describe_stack`.
+        """
+        trace = self.trace
+        born, died = trace.lifetimes()
+        blocks = DataFrame({"bytes": numpy.array(trace.sizes), "born": born, "died": died, "dropped": died})
+        blocks.loc[list(trace.free_requested), "dropped"] = list(trace.free_requested.values())
+        blocks = blocks.assign(
+            line=[line or "unknown code" for line in trace.where],
+            stream=trace.streams,
+            pool=trace.pools,
+            recorded=True,
+        )
+        if self.snapshot:
+            blocks["recorded"] = blocks.index >= self.snapshot.earlier
+            stacks = list(map(describe_stack, self.snapshot.stacks))
+            if any(stack["phase"] in (FORWARD, OPTIMIZER) for stack in stacks):
+                blocks = blocks.assign(stack_number=self.snapshot.stack_of).join(DataFrame(stacks), on="stack_number")
+                blocks.loc[blocks.line == BEFORE, "phase"] = EARLIER
+                return blocks
+        return blocks.assign(phase=[BACKWARD if is_backward(line) else OUTSIDE for line in trace.where])
+
+    def curve(self, blocks: DataFrame) -> Array:
+        """The bytes of these blocks that are allocated after each event."""
+        changes = numpy.zeros(len(self.trace) + 1, "int64")
+        changes[blocks.born] = blocks.bytes
+        changes[blocks.died] = -blocks.bytes
+        return changes[:-1].cumsum()
+
+    @cached_property
+    def requested(self) -> Array:
+        return self.curve(self.blocks)
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return int(self.requested.max(initial=0))
 
     @property
-    def trains(self) -> bool:
-        blocks = self.usage.blocks
-        return blocks.phase[blocks.recorded].isin([BACKWARD, OPTIMIZER]).any()
-
-    @property
-    def wrapped(self) -> bool:
-        """Whether the history lost its start: only a block that was recorded has a stack."""
-        earlier = self.snapshot.earlier if self.snapshot else 0
-        return any(line not in ("", BEFORE) for line in self.trace.where[:earlier])
+    def peak_event(self) -> int:
+        return self.requested.argmax() if self.trace else 0
 
     @property
     def end(self) -> int:
         """The event at which the job stopped."""
         return self.trace.failures[-1].event if self.trace.died else len(self.trace)
 
-    @cached_property
-    def usage(self) -> Usage:
-        """Its blocks also have a `phase`, and the event at which the program `dropped` them."""
-        usage, trace = Usage(self.trace), self.trace
-        blocks = usage.blocks
-        blocks["dropped"] = blocks.died
-        blocks.loc[list(trace.free_requested), "dropped"] = list(trace.free_requested.values())
-        blocks["stream"], blocks["pool"] = trace.streams, trace.pools
-        blocks["recorded"] = blocks.index >= (self.snapshot.earlier if self.snapshot else 0)
-        if self.snapshot and self.has_model:
-            blocks["stack_number"] = self.snapshot.stack_of
-            blocks["phase"] = numpy.array([stack.phase for stack in self.stacks], object)[blocks.stack_number]
-            blocks.loc[blocks.line == BEFORE, "phase"] = EARLIER
-        else:
-            blocks["phase"] = numpy.where(blocks.line.map(is_backward), BACKWARD, OUTSIDE)
-        return usage
+    @property
+    def trains(self) -> bool:
+        return self.blocks.phase[self.blocks.recorded].isin([BACKWARD, OPTIMIZER]).any()
+
+    @property
+    def died_in_first_step(self) -> bool:
+        return self.trace.died and not len(self.steps)
 
     @cached_property
     def steps(self) -> Array:
         """The events at which the optimizer's steps ended or, with no optimizer, the turns of the main loop began."""
-        blocks = self.usage.blocks[self.usage.blocks.recorded]
         if self.trace.steps:
             return numpy.unique(self.trace.steps)
-        if self.has_model and self.trains:
-            return training_steps(blocks, self.trace.died)
-        # Capturing CUDA graphs is a loop too, and it rightly keeps each graph's inputs and outputs.
-        last_capture = max(blocks.born[blocks.pool != 0], default=-1)
-        candidates = blocks[(blocks.born > last_capture) & (blocks.phase != BACKWARD)]
-        return loop_steps(candidates, "stack_number" if self.has_model else self.usage.caller_column)
+        blocks = self.blocks[self.blocks.recorded]
+        if "stack_number" not in blocks:
+            return loop_steps(blocks, self.caller)
+        return training_steps(blocks, self.trace.died) if self.trains else loop_steps(blocks, "stack_number")
 
     @cached_property
     def leaks(self) -> list[Leak]:
@@ -103,79 +128,91 @@ class Source:
         if self.trace.steps or self.trains:  # a job frees everything when it stops, so it is judged before that
             kept_until = self.steps[-1]
         elif self.snapshot:  # a guessed loop may be a library's tuning, which frees its blocks before the job goes on
-            kept_until = self.usage.blocks.born.max()
+            kept_until = self.blocks.born.max()
         else:  # with neither marks nor stacks, what the program freed in the end is no evidence of a leak
             kept_until = self.end
-        return find_leaks(self.usage, self.steps, kept_until)
+        return find_leaks(self.blocks, self.caller, self.steps, kept_until, self.peak_bytes)
 
     @cached_property
-    def classified(self) -> DataFrame | None:
-        """The blocks with their `kind` and `origin`, where the history has a forward pass."""
-        blocks = self.usage.blocks
+    def classified(self) -> DataFrame:
+        """The blocks, with their `kind` where the history has a forward pass."""
+        blocks = self.blocks
         if not (blocks.recorded & (blocks.phase == FORWARD)).any():
-            return None
-        classifier = Classifier(blocks, self.stacks, self.steps, self.end, annotated=bool(self.trace.steps))
-        blocks = blocks.assign(kind=classifier.kinds())
-        return blocks.assign(origin=origins(blocks, self.stacks))
+            return blocks
+        blocks = blocks.assign(kind=classify(blocks, self.steps, self.end, annotated=bool(self.trace.steps)))
+        return blocks.assign(origin=origins(blocks))
 
     @cached_property
     def at_peak(self) -> DataFrame:
-        blocks = self.usage.blocks if self.classified is None else self.classified
-        return allocated_after(blocks, self.usage.peak_event)
+        blocks = self.classified
+        return blocks[(blocks.born <= self.peak_event) & (blocks.died > self.peak_event)]
 
     @cached_property
-    def kinds(self) -> dict[str, int] | None:
-        """The bytes of each kind at the peak."""
-        if self.classified is None:
-            return None
-        by_kind = self.at_peak.groupby("kind").bytes.sum()
-        return {kind: int(by_kind.get(kind, 0)) for kind in KINDS}
+    def kinds(self) -> dict[str, int]:
+        """The bytes of each kind at the peak. It is empty where the kinds cannot be told."""
+        if "kind" not in self.at_peak:
+            return {}
+        return self.at_peak.groupby("kind").bytes.sum().reindex(KINDS, fill_value=0).to_dict()
+
+    @cached_property
+    def lines(self) -> list[Row]:
+        """What each line has allocated at the peak, largest first."""
+        return totals(self.at_peak, "line", "held_bytes") if self.has_lines else []
+
+
+def totals(blocks: DataFrame, by: str, *sums: str) -> list[Row]:
+    """A row for each `line`, or for each size (`bytes`), with its count of `blocks`. The first of `sums` ranks them."""
+    key = blocks[by].rename("where" if by == "line" else "size_bytes")
+    groups = blocks.assign(blocks=1, held_bytes=blocks.bytes).groupby(key, sort=False)
+    table = groups[["blocks", *sums]].sum().reset_index()
+    return table.sort_values(sums[0], ascending=False, kind="stable").to_dict("records")
 
 
 def open_sources(given: Any) -> list[Source]:
     """One for each file and GPU."""
-    if isinstance(given, str | os.PathLike):
-        return _from_path(Path(given).expanduser())
-    if isinstance(given, Source):
-        return [given]
-    if isinstance(given, Trace):
-        return [Source(given.first(len(given)))]  # a copy, as the answer is worked out later and the trace may grow
-    if isinstance(given, DataFrame):
-        return _from_table(given)
-    if isinstance(given, Mapping):
-        return from_snapshot(given)
+    match given:
+        case str() | os.PathLike():
+            return _from_path(Path(given).expanduser())
+        case Source():
+            return [given]
+        case Trace():
+            return [Source(given.copy())]  # a copy, as the answer is worked out later and a trace may grow
+        case DataFrame():
+            return _from_table(given)
+        case Mapping():
+            return from_snapshot(given)
+        case Iterable():
+            return _from_list(list(given))
     if hasattr(given, "sources"):  # a recording, or an earlier answer
-        return list(given.sources)
-    if not isinstance(given, Iterable):
-        raise InputError(f"cannot read a trace from {given!r:.40}: give a path, a snapshot, a recording or a table")
-    items = list(given)
-    if not items or isinstance(items[0], os.PathLike) or is_recording(items[0]):
-        return [source for item in items for source in open_sources(item)]
-    if isinstance(items[0], Mapping) and "blocks" in items[0]:  # as from torch.cuda.memory_snapshot()
-        return from_snapshot(items)
-    rows = [dict(zip(COLUMNS, item, strict=False)) if isinstance(item, tuple | list) else item for item in items]
-    return _from_table(DataFrame(rows, dtype=object))
+        return given.sources
+    raise InputError(f"cannot read a trace from {given!r:.40}: give a path, a snapshot, a recording or a table")
 
 
 def is_recording(given: Any) -> bool:
     """Whether `given` is a snapshot or trace, on disk or in memory."""
-    if isinstance(given, str | os.PathLike):
-        return os.path.isfile(given) and is_trace(Path(given))
-    is_snapshot = isinstance(given, Mapping) and "segments" in given
-    return is_snapshot or isinstance(given, Trace | Source) or hasattr(given, "sources")
+    match given:
+        case str() | os.PathLike():
+            return os.path.isfile(given) and is_trace(Path(given))
+        case Trace() | Source() | {"segments": _}:
+            return True
+    return hasattr(given, "sources")
 
 
 def from_snapshot(content: Any, name: str = "the snapshot") -> list[Source]:
     sources, snapshots = [], parse_snapshots(content, name)
     for snapshot in snapshots:
         idle = not snapshot.has_history and any(other.has_history for other in snapshots)
-        source = Source(snapshot.trace, name, snapshot.gpu, snapshot, list(snapshot.notes), idle)
+        source = Source(snapshot.trace, name, snapshot.gpu, snapshot, snapshot.notes, idle)
         where = snapshot.trace.where
         if set(where) - {""} == {NO_FRAME}:
             where[:] = [""] * len(where)
             source.notes.append('The snapshot has no stacks, so no line is named: record it with stacks="python".')
         elif any(where):
-            where[: snapshot.earlier] = [line or BEFORE for line in where[: snapshot.earlier]]
+            earlier = where[: snapshot.earlier]
+            source.wrapped = any(earlier)  # only a block that was recorded has a stack
+            where[: snapshot.earlier] = [line or BEFORE for line in earlier]
+        if snapshot.starts_mid_run:
+            source.notes.append("Blocks from before the history have no stack, so only their sizes tell what they are.")
         sources.append(source)
     return sources
 
@@ -188,6 +225,16 @@ def _from_path(path: Path) -> list[Source]:
     if is_pickle(path):
         return from_snapshot(load_pickle(path), path.name)
     return _from_csv(read_traces(path), path.name)
+
+
+def _from_list(items: list[Any]) -> list[Source]:
+    """The items are recordings, the segments from torch.cuda.memory_snapshot(), or the rows of a table."""
+    if not items or isinstance(items[0], os.PathLike) or is_recording(items[0]):
+        return [source for item in items for source in open_sources(item)]
+    if isinstance(items[0], Mapping) and "blocks" in items[0]:
+        return from_snapshot(items)
+    rows = [dict(zip(COLUMNS, item, strict=False)) if isinstance(item, tuple | list) else item for item in items]
+    return _from_table(DataFrame(rows, dtype=object))
 
 
 def _from_csv(file: TraceFile, name: str) -> list[Source]:
