@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...model.errors import InputError
-from ...model.pytorch import Settings
 from ...model.replay import minimum_memory, runs_in
 from ...model.search import largest
 from ...model.sizes import MiB, format_size, parse_count, parse_size
@@ -69,7 +68,7 @@ def batch_size(
     _require_one_job(scaling, Scaling(scaling.other, scaling.source, large_batch / small_batch))
 
     job = Diagnosis(scaling.source, device=device, settings=settings, capacity=capacity, gpu_memory=gpu_memory)
-    chosen = job.pytorch_settings or Settings()
+    chosen = job.pytorch_settings
     if capacity is None:
         pool_bytes, overhead_bytes = job.overhead.available(gpu_memory), job.overhead.total_bytes
         where = f"on a GPU of {format_size(job.gpu_memory or job.overhead.gpu_bytes)}"

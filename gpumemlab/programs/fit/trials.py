@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 
 from ...device import driver
 from ...device.devices import visible_gpus
-from ...device.pools import TorchPool, is_private, pools_on, reserved_bytes, trim_pools, working_ordinal
+from ...device.pools import TorchPool, each_pool, is_private, reserved_bytes, trim_pools, working_ordinal
 from ...device.sharing import require_alone
 from ...model.sizes import format_size
 from ...plots.text import counted
@@ -98,8 +98,7 @@ class Trials:
                 return Try(n, False, None, time.perf_counter() - began, run)
             peak = max(peak, peak_of_run)
             caches_before = caches
-            with pools_on(self._ordinal) as pools:
-                caches = [(pool.allocated_bytes(), pool.reserved_bytes()) for pool in pools]
+            caches = [(pool.allocated_bytes(), pool.reserved_bytes()) for pool in each_pool(self._ordinal)]
             # A job can die as late as its tenth step while the pools still trade segments with the driver.
             # Once a run leaves them as it found them, the runs to come repeat it.
             if peak and run >= FEWEST_RUNS and caches == caches_before:
@@ -154,16 +153,14 @@ class Trials:
         trim_pools(self._ordinal)
 
     def _drop_workspaces(self) -> None:
-        with pools_on(self._ordinal) as pools:
-            for pool in pools:
-                pool.drop_fft_plans()
-                # A CUDA graph keeps raw pointers to cuBLAS's workspaces. There is no public call that frees them.
-                if isinstance(pool, TorchPool) and not any(map(is_private, pool.segments())):
-                    sys.modules["torch"]._C._cuda_clearCublasWorkspaces()
+        for pool in each_pool(self._ordinal):
+            pool.drop_fft_plans()
+            # A CUDA graph keeps raw pointers to cuBLAS's workspaces. There is no public call that frees them.
+            if isinstance(pool, TorchPool) and not any(map(is_private, pool.segments())):
+                sys.modules["torch"]._C._cuda_clearCublasWorkspaces()
 
     def _allocated_bytes(self) -> int:
-        with pools_on(self._ordinal) as pools:
-            return sum(pool.allocated_bytes() for pool in pools)
+        return sum(pool.allocated_bytes() for pool in each_pool(self._ordinal))
 
 
 class PeakMeter:
@@ -173,12 +170,11 @@ class PeakMeter:
         self.start: Counter[str] = Counter()  # by library
         self._cupy_level: Counter[int] = Counter()  # above its start, by GPU
         self._cupy_rise: Counter[int] = Counter()
-        with pools_on(ordinal) as pools:
-            for pool in pools:
-                self.start[pool.library] = pool.allocated_bytes()
-                if isinstance(pool, TorchPool):
-                    sys.modules["torch"].cuda.reset_peak_memory_stats(ordinal)
-                    self.start[pool.library] = _torch_peak(ordinal)
+        for pool in each_pool(ordinal):
+            self.start[pool.library] = pool.allocated_bytes()
+            if isinstance(pool, TorchPool):
+                sys.modules["torch"].cuda.reset_peak_memory_stats(ordinal)
+                self.start[pool.library] = _torch_peak(ordinal)
 
     def watching_cupy(self) -> AbstractContextManager[object]:
         """CuPy keeps no peak of its own."""
@@ -204,14 +200,13 @@ class PeakMeter:
         if ordinal is None or not (context := driver.own_context(ordinal)):
             return 0, 0
         total, reserved, headrooms = 0, 0, []
-        with pools_on(ordinal) as pools:
-            for pool in pools:
-                start = self.start[pool.library]
-                peak = _torch_peak(ordinal) if isinstance(pool, TorchPool) else start + self._cupy_rise[ordinal]
-                total += peak
-                reserved += pool.reserved_bytes()
-                if peak > start:  # a limit binds only a job that draws on its pool
-                    headrooms.append((pool.limit_bytes() or context["total"]) - peak)
+        for pool in each_pool(ordinal):
+            start = self.start[pool.library]
+            peak = _torch_peak(ordinal) if isinstance(pool, TorchPool) else start + self._cupy_rise[ordinal]
+            total += peak
+            reserved += pool.reserved_bytes()
+            if peak > start:  # a limit binds only a job that draws on its pool
+                headrooms.append((pool.limit_bytes() or context["total"]) - peak)
         if not headrooms:
             return 0, 0
         return total, min(context["free"] + reserved, total + min(headrooms))

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ...device import driver, nvml
-from ...device.devices import DeviceInfo
-from ...device.pools import CupyPool, pools_on, working_gpu
+from ...device.devices import DeviceInfo, resolve
+from ...device.pools import CupyPool, each_pool
 from ...device.sharing import own_pid
 from ...model.profile import Profile
 from ...model.sizes import format_size
@@ -46,7 +46,7 @@ class Ledger(Answer):
 
 def ledger(device: object = "auto") -> Ledger:
     """Where the GPU's memory is now, in parts that add up to its total. It creates no CUDA context."""
-    gpu = working_gpu(device)
+    gpu = resolve(device)
     notes = [gpu.note] if gpu.note else []
     if profile := gpu.profile:
         reserve, free = profile.driver_reserve_bytes or 0, profile.free_bytes
@@ -91,11 +91,10 @@ def _own_parts(gpu: DeviceInfo, context: dict[str, int], profile: Profile | None
     parts = {"stack": context["stack"] * context["threads"], "heap": context["heap"]}
     if context["heap"] and profile and profile.heap:
         parts["support for malloc in kernels"] = profile.heap.module_bytes
-    with pools_on(gpu.ordinal) as pools:
-        for pool in pools:
-            allocated = parts[f"{pool.name} live"] = pool.allocated_bytes()
-            parts[f"{pool.name} cached"] = pool.reserved_bytes() - allocated
-            if isinstance(pool, CupyPool):  # its cached plans keep their workspaces in the pool
-                parts["cuFFT plans"] = min(pool.fft_plans.get_curr_memsize(), allocated)
-                parts["CuPy live"] -= parts["cuFFT plans"]
+    for pool in each_pool(gpu.ordinal):
+        allocated = parts[f"{pool.name} live"] = pool.allocated_bytes()
+        parts[f"{pool.name} cached"] = pool.reserved_bytes() - allocated
+        if isinstance(pool, CupyPool):  # its cached plans keep their workspaces in the pool
+            parts["cuFFT plans"] = min(pool.fft_plans.get_curr_memsize(), allocated)
+            parts["CuPy live"] -= parts["cuFFT plans"]
     return parts

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...device import driver
 from ...device.devices import visible_gpus
-from ...device.pools import pools_on, reserved_bytes, started_torch, trim_pools
+from ...device.pools import each_pool, reserved_bytes, started_torch, trim_pools
 from ...device.sharing import why_shared
 from ...model.sizes import format_size
 from ...plots.answer import Answer, Table
@@ -93,9 +93,8 @@ def forget_tracebacks() -> None:
 
 def _drop_fft_plans() -> None:
     for ordinal in driver.active_ordinals():
-        with pools_on(ordinal) as pools:
-            for pool in pools:
-                pool.drop_fft_plans()
+        for pool in each_pool(ordinal):
+            pool.drop_fft_plans()
 
 
 # Each step lets go of something, and then one library's pool is emptied, or all are.
