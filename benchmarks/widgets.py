@@ -24,7 +24,7 @@ def timed(work):
     return made, time.process_time() - began
 
 
-def report(name, make, sliders=lambda view: [amount.slider for amount in view.amounts.values()]):
+def report(name, make, sliders=lambda view: [amount.slider for amount in view.amounts]):
     view, opening = timed(partial(make, static=False))
     line = f"{name}: opens in {opening:.2f} s"
     moves = [(slider, slider.max * step // (STEPS + 1)) for slider in sliders(view) for step in range(1, STEPS + 1)]
@@ -34,12 +34,17 @@ def report(name, make, sliders=lambda view: [amount.slider for amount in view.am
     print(line, flush=True)
 
 
+def event_slider(view):
+    sliders = view.children[-1] if hasattr(view, "choice") else view
+    return [sliders.amounts[0].slider]
+
+
 def page_map(name, source):
     """A trace is priced first: that time is `cost`'s."""
     if not isinstance(source, gpumemlab.Result):
         source = gpumemlab.cost(source, device=DEVICE if isinstance(source, Trace) else None)
         name += f" (after {timed(lambda: source.peak_bytes)[1]:.2f} s of replay)"
-    report(f"page map, {name}", partial(gpumemlab.page_map, source), lambda view: [view.slider])
+    report(f"page map, {name}", partial(gpumemlab.page_map, source), event_slider)
     print(f"  as a still picture: {timed(lambda: gpumemlab.page_map(source, static=True).png())[1]:.2f} s", flush=True)
 
 

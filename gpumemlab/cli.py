@@ -1,7 +1,6 @@
 """The command line: one function per command, which imports only what it needs and returns the exit code."""
 
 import json
-import os
 import signal
 import sys
 from pathlib import Path
@@ -32,22 +31,17 @@ TlsKey = Annotated[str | None, Option(metavar="PEM", help="our key")]
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 
 
-def _print(answer: Answer, as_json: bool) -> None:
+def _answer(answer: Answer, as_json: bool, passed: object = True, interrupted: bool = False) -> int:
+    """Print an answer, and return the exit code."""
     print(json.dumps(answer.to_dict(), default=_plain) if as_json else repr(answer), flush=True)
+    if interrupted:
+        return INTERRUPTED
+    return FINE if passed else FAILED
 
 
 def _plain(value: Any) -> Any:
     """For JSON: a path, or one of NumPy's numbers."""
     return str(value) if isinstance(value, Path) else value.item()
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    """The options that were typed, so that each default stands only in the function that takes it."""
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _one_or_many(files: list[Path]) -> Path | list[Path]:
-    return files[0] if len(files) == 1 else files
 
 
 @app.callback(invoke_without_command=True)
@@ -80,13 +74,10 @@ def run(
     done = running.run(experiments or NAMES, device, parameters or [], out)
     if done.target.note and as_json:
         print(done.target.note, file=sys.stderr)
-    _print(done, as_json)
-    if done.interrupted:
-        return INTERRUPTED
-    return FAILED if done.failed else FINE
+    return _answer(done, as_json, not done.failed, done.interrupted)
 
 
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+@app.command(context_settings={"ignore_unknown_options": True})
 def lab(
     words: Annotated[list[str] | None, Argument(metavar="DIR", help="default: gpumemlab-notebooks")] = None,
     port: Annotated[int | None, Option(metavar="N", help="Jupyter's port")] = None,
@@ -102,7 +93,7 @@ def devices(as_json: Json = False) -> None:
     """List GPUs and simulated profiles."""
     from .device.listing import DeviceList
 
-    _print(DeviceList(), as_json)
+    _answer(DeviceList(), as_json)
 
 
 @app.command()
@@ -121,18 +112,17 @@ def cost(
     """The minimum memory in which a recorded job runs. Exits 1 if it does not fit."""
     from .results.files import require_output
 
-    for path in timeline, plot:
-        if path:
-            for file in files:
-                require_output(path, source=file)
-    options = _given(settings=settings, gpu_memory=gpu_memory, capacity=capacity, gpu=gpu)
-    priced = gpumemlab.cost(_one_or_many(files), allocator, device, **options)
+    for path in filter(None, [timeline, plot]):
+        for file in files:
+            require_output(path, source=file)
+    priced = gpumemlab.cost(
+        files, allocator, device, settings=settings, gpu_memory=gpu_memory, capacity=capacity, gpu=gpu
+    )
     if timeline:
         priced.save_timeline(timeline)
     if plot:
         priced.save_plot(plot)
-    _print(priced, as_json)
-    return FINE if priced.passed else FAILED
+    return _answer(priced, as_json, priced.passed)
 
 
 @app.command()
@@ -149,15 +139,18 @@ def explain(
     as_json: Json = False,
 ) -> int:
     """Name the cause of an out-of-memory error and its fix, or say what a recorded job's memory is made of."""
-    from_stdin = not files or files == [Path("-")]
-    if from_stdin and sys.stdin.isatty():
-        print("Paste the error, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", file=sys.stderr)
-    source = _one_or_many(files) if files and not from_stdin else sys.stdin.buffer
-    options = _given(settings=settings, gpu_memory=gpu_memory, capacity=capacity, gpu=gpu, device=device, html=html)
-    answer = gpumemlab.explain(source, **options)
-    _print(answer, as_json)
-    cannot_tell = bool(gpu_memory or capacity) and answer.to_dict()["fits"] is None
-    return FAILED if cannot_tell else FINE
+    source: Any = files
+    if not files or files == [Path("-")]:
+        source = sys.stdin.buffer
+        if source.isatty():
+            print("Paste the error, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", file=sys.stderr)
+    elif len(files) == 1:  # which may be a log
+        source = files[0]
+    answer = gpumemlab.explain(
+        source, settings=settings, gpu_memory=gpu_memory, capacity=capacity, gpu=gpu, device=device, html=html
+    )
+    cannot_tell = (gpu_memory or capacity) and answer.to_dict()["fits"] is None
+    return _answer(answer, as_json, not cannot_tell)
 
 
 @app.command()
@@ -168,15 +161,20 @@ def fit(
     gpu_memory: GpuMemory = None,
     capacity: Capacity = None,
     settings: Settings = None,
-    multiple_of: Annotated[int | None, Option(metavar="N", help="consider only multiples of this")] = None,
+    multiple_of: Annotated[int, Option(metavar="N", help="consider only multiples of this")] = 1,
     device: Device = None,
     as_json: Json = False,
 ) -> int:
     """The largest batch size that fits, from PyTorch snapshots of smaller ones."""
-    options = _given(gpu_memory=gpu_memory, capacity=capacity, settings=settings, multiple_of=multiple_of)
-    found = gpumemlab.fit(from_=snapshots, device=device, **options)
-    _print(found, as_json)
-    return FINE if found.n else FAILED
+    found = gpumemlab.fit(
+        from_=snapshots,
+        device=device,
+        gpu_memory=gpu_memory,
+        capacity=capacity,
+        settings=settings,
+        multiple_of=multiple_of,
+    )
+    return _answer(found, as_json, found.n)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -186,7 +184,7 @@ def trace(
     steps: Annotated[int | None, Option(metavar="N", help="end the job after N optimizer steps")] = None,
 ) -> int:
     """Run a CUDA program unchanged, and say what its allocations cost."""
-    traced = gpumemlab.trace(command, **_given(out=out, steps=steps))
+    traced = gpumemlab.trace(command, out, steps)
     print(repr(traced), file=sys.stderr)  # standard output is the program's
     return traced.exit_code
 
@@ -194,17 +192,16 @@ def trace(
 @app.command()
 def plan(
     file: Annotated[str, Argument(metavar="PLAN.yml")],
-    device: Device = None,
+    device: Device = "auto",
     gpu_memory: GpuMemory = None,
     verify: Annotated[bool, Option("--verify", help="allocate it in a worker process")] = False,
     allow_fill: Annotated[bool, Option("--allow-fill", help="verify even on a shared or display GPU")] = False,
     as_json: Json = False,
 ) -> int:
     """The largest n whose buffers fit. Exits 1 if none does."""
-    made = gpumemlab.plan(file, **_given(device=device, gpu_memory=gpu_memory))
+    made = gpumemlab.plan(file, device, gpu_memory)
     as_predicted = made.verify(allow_fill)["as_predicted"] if verify else True
-    _print(made, as_json)
-    return FINE if made.fits and as_predicted else FAILED
+    return _answer(made, as_json, made.fits and as_predicted)
 
 
 @app.command()
@@ -212,7 +209,7 @@ def sweep(
     file: Annotated[str, Argument(metavar="SWEEP.yml")],
     out: Results = "results",
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="default: this machine alone")] = None,
-    rerun: Annotated[bool | None, Option("--rerun", help="also repeat the runs that are done")] = None,
+    rerun: Annotated[bool, Option("--rerun", help="also repeat the runs that are done")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="only list the runs")] = False,
     tls_ca: TlsCa = None,
     tls_cert: TlsCert = None,
@@ -221,12 +218,9 @@ def sweep(
 ) -> int:
     """Run a grid of experiments, here or on Dask. It resumes."""
     done = gpumemlab.sweep(
-        file, out=out, scheduler=scheduler, tls=(tls_ca, tls_cert, tls_key), dry_run=dry_run, **_given(rerun=rerun)
+        file, out=out, scheduler=scheduler, tls=(tls_ca, tls_cert, tls_key), dry_run=dry_run, rerun=rerun
     )
-    _print(done, as_json)
-    if done.interrupted:
-        return INTERRUPTED
-    return FAILED if done.failed else FINE
+    return _answer(done, as_json, not done.failed, done.interrupted)
 
 
 @app.command()
@@ -269,7 +263,7 @@ def report(
     site = build_site(folders, out, drop=drop or [])
     for problem in site.damaged:
         print(f"gpumemlab: left out a damaged result: {problem}", file=sys.stderr)
-    _print(site, as_json)
+    _answer(site, as_json)
 
 
 @app.command()
@@ -278,37 +272,21 @@ def compare(
 ) -> int:
     """What differs between two runs, profiles or fleets (exits 1 on drift), or what grew between two recordings."""
     found = gpumemlab.compare(a, b)
-    _print(found, as_json)
-    return FINE if found.passed else FAILED
-
-
-def _dispatch(argv: list[str]) -> int:
-    """Typer's own `main` would turn an interrupt into a silent exit, and a usage error into several lines."""
-    group = typer.main.get_command(app)
-    try:
-        with group.make_context("gpumemlab", argv) as context:
-            return group.invoke(context) or FINE
-    except typer.Exit as done:
-        return done.exit_code
-    except typer.TyperException as error:
-        raise InputError(f"{error.format_message()} (see gpumemlab --help)") from None
+    return _answer(found, as_json, found.passed)
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run a command. Typer gives the exit codes for an interrupt and for a closed pipe."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
-    for stream in sys.stdout, sys.stderr:
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
     try:
-        return _dispatch(sys.argv[1:] if argv is None else list(argv))
-    except KeyboardInterrupt:
-        problem, code = "interrupted", INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return FAILED
+        return typer.main.get_command(app)(argv, "gpumemlab", standalone_mode=False, windows_expand_args=False) or FINE
+    except typer.TyperException as error:
+        problem, code = f"{error.format_message()} (see gpumemlab --help)", BAD_INPUT
     except InputError as error:
         problem, code = str(error), BAD_INPUT
     except (RunError, Skipped, OutOfMemory, OSError) as error:
         problem, code = str(error), FAILED
-    print(f"gpumemlab: {' '.join(problem.splitlines())}", file=sys.stderr)
+    print("gpumemlab:", *problem.splitlines(), file=sys.stderr)
     return code

@@ -150,7 +150,7 @@ def test_a_doubtful_value_is_refused(tmp_path, default, typed):
         notebook.parse([("x", typed)])
 
 
-@pytest.mark.parametrize(("source", "message"), [("device = 'auto'", "has no out"), ("x = = 1", "line 1 of the")])
+@pytest.mark.parametrize(("source", "message"), [("device = 'auto'", "has no 'out'"), ("x = = 1", "line 1 of the")])
 def test_an_unusable_parameters_cell(tmp_path, source, message):
     with pytest.raises(InputError, match=message):
         open_notebook(str(write_notebook(tmp_path / "mine.ipynb", source)))
@@ -167,12 +167,12 @@ def test_an_axis_keeps_its_empty_text_and_its_null(tmp_path):
     write_notebook(tmp_path / "mine.ipynb", f"{SETUP}settings = 'a'")
     runs = 'runs: [{experiment: mine.ipynb, axes: {settings: ["", null, "null", b]}}]'
     (tmp_path / "sweep.yml").write_text(f"devices: sim:h100\n{runs}")
-    assert [job.given["settings"] for job in Grid(tmp_path / "sweep.yml").jobs([])] == ["", None, "null", "b"]
+    assert [job.given["settings"] for job in Grid(tmp_path / "sweep.yml").jobs()] == ["", None, "null", "b"]
 
 
 def test_changing_it_makes_a_new_run_and_saving_it_does_not(tmp_path):
     def keys():
-        return [job.key for job in Grid(tmp_path / "sweep.yml").jobs([])]
+        return [job.key for job in Grid(tmp_path / "sweep.yml").jobs()]
 
     (tmp_path / "sweep.yml").write_text("devices: sim:h100\nruns: [{experiment: mine.ipynb, axes: {size: [1, 2]}}]")
     path = write_notebook(tmp_path / "mine.ipynb", *MINE)
@@ -191,7 +191,7 @@ def test_changing_it_makes_a_new_run_and_saving_it_does_not(tmp_path):
 )
 def test_a_file_that_it_uses_makes_a_new_run(tmp_path, name, counts):
     def key():
-        (job,) = Grid({"devices": "sim:h100", "runs": [{"experiment": str(path)}]}).jobs([])
+        (job,) = Grid({"devices": "sim:h100", "runs": [{"experiment": str(path)}]}).jobs()
         return job.key
 
     path = write_notebook(tmp_path / "mine.ipynb", SETUP + "data = 'in.csv'", "import helper")

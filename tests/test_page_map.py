@@ -1,5 +1,6 @@
 """The page map, against the model, the fragmentation experiment and recorded jobs."""
 
+import re
 from dataclasses import replace
 from importlib.resources import files
 
@@ -17,7 +18,7 @@ from gpumemlab.model.sizes import GiB, KiB, MiB, TiB
 from gpumemlab.model.trace import Trace, random_trace
 from gpumemlab.plots.pages import PageMap
 from gpumemlab.programs.analyse.page_map import source_of
-from gpumemlab.widgets.page_map import PageSource, PageView, sources_of
+from gpumemlab.widgets.page_map import PageView, sources_of
 
 DIED = files("gpumemlab") / "samples" / "fragmented.pickle.gz"
 
@@ -66,34 +67,37 @@ def test_the_map_of_a_fragmentation_result_ends_at_its_findings(device, block_si
 def test_a_page_keeps_its_number_and_any_page_tells_what_pins_it():
     rows = [("alloc", f"<{n}>", MiB + 1) for n in range(12)] + [("free", f"<{n}>") for n in range(0, 12, 2)]
     view = live(rows)
-    pins = {}
-    for event in 12, 18:
-        view.event.box.value = str(event)
-        for page in range(12):
-            view.page.box.value = str(page)
-            pins[event, page] = text(view.blocks)
-    kept = [page for page in range(12) if "not reserved" not in pins[18, page]]
-    assert len(kept) == 6 and all(pins[12, page] == pins[18, page] for page in kept)
-    assert all(any(f"<{n}> 1 MiB + 1 B" in pins[12, page] for page in range(12)) for n in range(12))
-    assert text(view.tables).count(">") == 6
-    view.event.box.value = "12"
-    assert text(view.tables).count(">") == 8
+    event, page = view.amounts
+
+    def blocks_listed():
+        """In the chosen page, and among those that strand the most."""
+        _, in_page, worst = re.split("kept reserved by|No block keeps|The blocks that strand", text(view.face))
+        return re.findall(r"<(\d+)> \d+ 1 MiB \+ 1 B", in_page), worst.count(">")
+
+    listed = {}
+    for event.box.value in "12", "18":
+        for page.box.value in map(str, range(12)):
+            listed[event.value, page.value] = blocks_listed()
+    before, after = ([listed[when, number][0] for number in range(12)] for when in (12, 18))
+    assert sorted(int(block) for (block,) in before) == list(range(12))
+    assert after == [[block] if int(block) % 2 else [] for (block,) in before]
+    assert (listed[12, 0][1], listed[18, 0][1]) == (8, 6)
 
 
 def test_where_addresses_are_never_reused_only_the_reserved_pages_are_drawn():
     starts, born = numpy.arange(1000) * 4 * MiB, numpy.arange(1000)
     segments = Ranges(starts, numpy.full(1000, 2 * MiB), born, numpy.minimum(born + 2, 1000))
     layout = Layout(replace(segments, sizes=segments.sizes // 2), segments, 2 * MiB)
-    view = PageView(PageSource(PageMap(layout, 2 * MiB, 1000, peak_bytes=4 * MiB), "malloc", "", "", 0), 500)
-    assert BeautifulSoup(view.tiles(0), "html.parser").find("div").text.split() == ["499", "500"]
+    tiles = PageMap(layout, 2 * MiB, 1000, peak_bytes=4 * MiB).tiles(layout.after(500), most=640)
+    assert tiles.borders[:-1].tolist() == [499, 500] and tiles.levels.tolist() == [[0.5, 1, 1]] * 2
 
 
 def test_the_event_box_reads_thousands():
     view = live([400] * 1500)
-    view.event.box.value = "1,200"
+    view.amounts[0].box.value = "1,200"
     assert "After event 1,200 of 1,500" in text(view.face)
-    view.event.box.value = "1,501"
-    assert "at most 1,500" in text(view.event.error)
+    view.amounts[0].box.value = "1,501"
+    assert "at most 1,500" in text(view.amounts[0].error)
 
 
 def test_every_form_of_a_trace_gives_one_map(tmp_path):
@@ -112,10 +116,10 @@ def test_a_job_that_died_names_the_lines_that_pin_its_pages():
     waste = priced.waste_after(last)
     worst = waste.by_line()[0]
     view = gpumemlab.page_map(priced, static=False)
-    assert view.event.value == last + 1 and worst["where"] in text(view.face)
+    assert view.amounts[0].value == last + 1 and worst["where"] in text(view.face)
     stranded = sum(waste.parts[name] for name in ("rounding", "page_tails", "stranded_gaps"))
     assert f"stranded {stranded:,} B" in text(view.face)
-    assert "jobs.py:" in text(view.blocks)
+    assert re.search(r"kept reserved by 1 block [a-z ]+ 0x\w+ jobs.py:101", text(view.face))
     still = gpumemlab.page_map(DIED, static=True)
     assert worst["where"] in repr(still) and worst["where"] in still._repr_html_() and still.png()
 
@@ -127,7 +131,7 @@ def test_a_job_opens_before_its_failed_allocation_and_not_with_what_it_freed_aft
     trace.fail(300 * MiB)
     trace.free("temporary")  # as the exception unwinds
     view = live(trace, allocator="torch")
-    assert view.event.value == 2 and "cached" not in text(view.face)
+    assert view.amounts[0].value == 2 and "cached" not in text(view.face)
 
 
 def test_the_sample_that_died_shows_less_cache_than_it_asked_for():
@@ -161,9 +165,19 @@ def test_a_map_says_where_the_measurement_does_not_confirm_it():
 
 def test_another_pattern_can_be_chosen():
     view = gpumemlab.page_map(gpumemlab.fragmentation("sim:h100", allocators="malloc"), static=False)
-    assert "every-other" in text(view.face) and "stranded 33,554,432 B" in text(view.face)
+    shown = text(view.children[-1].face)
+    assert "every-other" in shown and "stranded 33,554,432 B" in shown
     view.choice.index = 1
-    assert "whole-pages" in text(view.face) and "■ stranded" not in text(view.face)
+    shown = text(view.children[-1].face)
+    assert "whole-pages" in shown and "■ stranded" not in shown
+
+
+def test_the_map_of_a_pattern_that_frees_everything_ends_after_its_last_free():
+    def tidy(gpu):
+        gpu.free([gpu.allocate(MiB) for _ in range(3)])
+
+    (source,) = sources_of(gpumemlab.fragmentation("sim:h100", allocators="malloc", patterns=[tidy]), None)
+    assert (source.pages.events, source.notes) == (6, []) and not any(PageView(source, 5).parts.values())
 
 
 def test_a_trace_with_several_allocators_leaves_out_host_memory():
@@ -177,8 +191,8 @@ def test_a_trace_with_several_allocators_leaves_out_host_memory():
 def test_terabytes_and_nothing_at_all():
     assert "100 TiB reserved" in text(live([100 * TiB]).face)
     view = live([("alloc", "a", 8), ("free", "a")])
-    view.event.box.value = "2"
-    assert " 0 B reserved" in text(view.face) and "not reserved" in text(view.blocks)
+    view.amounts[0].box.value = "2"
+    assert " 0 B reserved" in text(view.face) and "No block keeps page 0" in text(view.face)
     empty = Trace()
     empty.allocate("a", 0)
     with pytest.raises(gpumemlab.InputError, match="allocates nothing"):

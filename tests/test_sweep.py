@@ -108,7 +108,7 @@ def test_each_repeat_has_its_own_seed_and_more_repeats_reuse_the_first(tmp_path)
 
 def test_a_notebook_without_a_seed_is_repeated_as_it_is():
     grid = sweep_file.Grid({"devices": "sim:h100", "runs": [{"experiment": "multi-gpu", "repeats": "3"}]})
-    assert [(job.repeat, job.given) for job in grid.jobs([])] == [(0, {}), (1, {}), (2, {})]
+    assert [(job.repeat, job.given) for job in grid.jobs()] == [(0, {}), (1, {}), (2, {})]
 
 
 @pytest.mark.parametrize(("names", "most"), [(["a.ipynb", "b.ipynb"], 1), (["multi-gpu"] * 2, 1), (NAMES[:2], 2)])
@@ -248,7 +248,7 @@ def test_any_other_address_needs_tls(address):
 def test_what_makes_a_new_run(monkeypatch):
     def keys(driver="1", **parameters):
         grid = sweep_file.Grid({"devices": "all", "runs": [{"experiment": "multi-gpu", "parameters": parameters}]})
-        return [job.key for job in grid.jobs([DeviceInfo("GPU-1", "real", uuid="GPU-1", driver=driver)])]
+        return [job.key for job in grid.jobs(lambda: [DeviceInfo("GPU-1", "real", uuid="GPU-1", driver=driver)])]
 
     first = keys()
     assert first == keys(size="64 MB") and first != keys(size="65 MB") and first != keys(driver="2")

@@ -6,12 +6,10 @@ import asyncio
 import logging
 import re
 import secrets
-import threading
+import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,60 +25,57 @@ from .notebooks import code_version
 from .scheduling import Machine
 
 CONNECT_SECONDS = 10
-ADDRESS = re.compile(r"((?P<scheme>tcp|tls)://)?(?P<host>\[[\da-f:]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?/?", re.IGNORECASE)
-LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]", re.IGNORECASE)
+ADDRESS = re.compile(r"(?:(?P<scheme>tcp|tls)://)?(?P<host>\[[\da-f:]+\]|[\w.-]+)(?::(?P<port>\d{1,5}))?/?")
+LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
 Tls = tuple[str | None, str | None, str | None]  # the authority's certificate, ours, and our key
-LOG = logging.getLogger("gpumemlab")  # for names and addresses, which must stay out of results
 JOIN_SECONDS = 20  # for the first worker to come
 ANSWER_SECONDS = 30  # without a limit, Dask waits for ever for a frozen peer
-POLL_SECONDS = 2
+POLL_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    address: str  # with its scheme and port
-    security: Security
-    on_loopback: bool
-
-
-def endpoint(address: str, tls: Tls) -> Endpoint:
-    parts = ADDRESS.fullmatch(address.strip())
+def endpoint(address: str, tls: Tls) -> tuple[str, Security]:
+    """Give the address with its scheme and port, and its security. Only loopback may go without TLS."""
+    parts = ADDRESS.fullmatch(address.strip().lower())
     if not parts or int(parts["port"] or 0) > 65535:
         raise InputError(f"cannot read the address {address!r}: write it like tcp://127.0.0.1:8786 or tls://HOST:8786")
-    scheme = (parts["scheme"] or ("tls" if any(tls) else "tcp")).lower()
-    host, port = parts["host"], parts["port"] or 8786
-    on_loopback = LOOPBACK.fullmatch(host) is not None
-    if scheme == "tcp" and (any(tls) or not on_loopback):
+    scheme, host, port = parts.groups()
+    place = f"{host}:{port or 8786}"
+    if all(tls) and scheme != "tcp":
+        return f"tls://{place}", _security(*tls)
+    if any(tls) or scheme == "tls" or not LOOPBACK.fullmatch(host):
         raise InputError(
-            f"{address} needs TLS: use tls://{host}:{port} with --tls-ca, --tls-cert and --tls-key, or an SSH tunnel"
+            f"{address} needs TLS: use tls://{place} with --tls-ca, --tls-cert and --tls-key, or an SSH tunnel"
         )
-    return Endpoint(f"{scheme}://{host}:{port}", _security(tls) if scheme == "tls" else Security(), on_loopback)
+    return f"tcp://{place}", Security()
 
 
-def _security(tls: Tls) -> Security:
-    authority, certificate, key = tls
-    files = {"tls_ca_file": authority}
-    for role in "client", "worker", "scheduler":
-        files |= {f"tls_{role}_cert": certificate, f"tls_{role}_key": key}
-    security = Security(require_encryption=True, **{name: path for name, path in files.items() if path})
-    if not security.tls_ca_file:  # Dask's own configuration may name the files too
-        raise InputError("a tls:// address needs --tls-ca, --tls-cert and --tls-key")
+def _security(authority: str | None, certificate: str | None, key: str | None) -> Security:
+    security = Security(
+        require_encryption=True,
+        tls_ca_file=authority,
+        tls_client_cert=certificate,
+        tls_client_key=key,
+        tls_worker_cert=certificate,
+        tls_worker_key=key,
+        tls_scheduler_cert=certificate,
+        tls_scheduler_key=key,
+    )
     try:
         security.get_connection_args("client")
     except OSError as error:
-        raise InputError(f"cannot use the TLS files {', '.join(filter(None, tls))}: {error}") from None
+        raise InputError(f"cannot use the TLS files {authority}, {certificate} and {key}: {error}") from None
     return security
 
 
 @contextmanager
 def connect(address: str, tls: Tls) -> Iterator[Client]:
-    scheduler = endpoint(address, tls)
+    address, security = endpoint(address, tls)
     # Dask logs a traceback for each lost connection, and we report those ourselves.
     logging.getLogger("distributed").setLevel(logging.CRITICAL + 1)
     try:
-        client = Client(scheduler.address, timeout=CONNECT_SECONDS, security=scheduler.security, set_as_default=False)
+        client = Client(address, timeout=CONNECT_SECONDS, security=security, set_as_default=False)
     except OSError as error:
-        raise RunError(f"the scheduler at {scheduler.address} is unreachable: {error.__cause__ or error}") from None
+        raise RunError(f"the scheduler at {address} is unreachable: {error.__cause__ or error}") from None
     try:
         yield client
     finally:
@@ -89,40 +84,37 @@ def connect(address: str, tls: Tls) -> Iterator[Client]:
 
 
 def serve_scheduler(address: str, tls: Tls) -> None:
-    own = endpoint(address, tls)
-    _serve(partial(Scheduler, host=own.address, security=own.security), f"cannot listen at {own.address}")
+    address, security = endpoint(address, tls)
+    asyncio.run(_serve(Scheduler, f"cannot listen at {address}", host=address, security=security))
 
 
 def serve_workers(address: str, tls: Tls, port: int = 0) -> None:
     """Join a scheduler as one worker, with a thread for each GPU of this machine."""
-    scheduler = endpoint(address, tls)
+    address, security = endpoint(address, tls)
     gpus = visible_gpus()
     for gpu in gpus:
         require_cupy(gpu)
-    # Dask would log each of the client's checks that the worker still answers.
-    logging.getLogger("distributed.worker").addFilter(lambda record: "out-of-band" not in str(record.msg))
-    worker = partial(
-        Worker,
-        scheduler.address,
-        host="127.0.0.1" if scheduler.on_loopback else None,
-        port=port,
-        security=scheduler.security,
-        death_timeout=3 * CONNECT_SECONDS,
-        nthreads=len(gpus) or 1,
-        memory_limit=0,
+    asyncio.run(
+        _serve(
+            Worker,
+            f"cannot join the scheduler at {address}",
+            scheduler_ip=address,
+            host=None if all(tls) else "127.0.0.1",  # None is the interface that leads to the scheduler
+            port=port,
+            security=security,
+            death_timeout=ANSWER_SECONDS,
+            nthreads=len(gpus) or 1,
+            memory_limit=0,
+        )
     )
-    _serve(worker, f"cannot join the scheduler at {scheduler.address}")
 
 
-def _serve(make_server: Callable[..., Any], failure: str) -> None:
-    async def serve() -> None:
-        # Dask serves HTTP even with its dashboard off, and on every interface unless it is told otherwise.
-        async with make_server(dashboard=False, dashboard_address="127.0.0.1:0") as server:
-            await server.finished()
-
+async def _serve(server_class: type, failure: str, **options: Any) -> None:
+    dask.config.set({"distributed.diagnostics.nvml": False})  # it fails where NVML withholds an answer
     try:
-        with dask.config.set({"distributed.diagnostics.nvml": False}):  # it fails where NVML withholds an answer
-            asyncio.run(serve())
+        # Dask serves HTTP even with its dashboard off, and on every interface unless it is told otherwise.
+        async with server_class(dashboard=False, dashboard_address="127.0.0.1:0", **options) as server:
+            await server.finished()
     except (OSError, RuntimeError) as error:
         raise RunError(f"{failure}: {error.__cause__ or error}") from None
 
@@ -130,61 +122,56 @@ def _serve(make_server: Callable[..., Any], failure: str) -> None:
 class Cluster(Machine):
     """Each job is tied to one worker, because Dask would silently give a lost worker's task to another."""
 
-    def __init__(self, client: Client, needs_gpus: bool) -> None:
-        self._client = client
+    def __init__(self, client: Client, needs_gpus: bool = True) -> None:
         try:
             client.wait_for_workers(1, timeout=JOIN_SECONDS)
         except TimeoutError:
             raise RunError(f"no worker joined in {JOIN_SECONDS} s: start one with gpumemlab worker") from None
-        self._gpus = _gpus_by_worker(client, needs_gpus)  # without the workers that were lost since
-        self._running = Counter[str]()  # jobs, by worker
-        self._lock = threading.Lock()
-        self._loss = ""  # why the last worker was given up
+        self._client = client
+        self._gpus = _gpus_by_worker(client)  # without the workers that were lost since
+        self._busy: list[str] = []  # the worker of each running job
         self.kernels = sum(client.nthreads().values())
 
     def gpus(self) -> list[DeviceInfo]:
         return list({gpu.spec: gpu for gpus in self._gpus.values() for gpu in gpus}.values())
 
     def execute(self, job: Job, cancelled: Callable[[], bool]) -> Bundle:
-        with self._lock:
-            able = [worker for worker, gpus in self._gpus.items() if _can_run(job, gpus)]
-            if not able:
-                return job.without_result(self._loss)
-            worker = min(able, key=self._running.__getitem__)
-            self._running[worker] += 1
-        try:
-            return self._execute_on(worker, job, cancelled)
-        except Exception as error:  # a closing client fails in many ways
-            LOG.warning("no result came from the worker %s: %r", worker, error)
-            with self._lock:
+        workers = self._gpus.copy()  # another job's thread may drop one
+        able = [worker for worker, gpus in workers.items() if job.device.simulated or job.device in gpus]
+        if able:
+            worker = min(able, key=self._busy.count)
+            self._busy.append(worker)
+            try:
+                return _execute_on(self._client, worker, job, cancelled)
+            except Exception as error:  # a closing client fails in many ways
+                print(f"no result came from the worker {worker}: {error!r}", file=sys.stderr)
                 self._gpus.pop(worker, None)
-                self._loss = "its worker was lost" if self._client.status == "running" else "the scheduler was lost"
-                return job.without_result(self._loss)
-        finally:
-            with self._lock:
-                self._running[worker] -= 1
-
-    def _execute_on(self, worker: str, job: Job, cancelled: Callable[[], bool]) -> Bundle:
-        client, key = self._client, f"{job.notebook.name}-{secrets.token_hex(12)}"
-        future = client.submit(partial(_execute_here, job, key), key=key, workers=[worker])
-        done = threading.Event()
-        future.add_done_callback(lambda future: done.set())
-        try:
-            while not done.wait(POLL_SECONDS):
-                if cancelled():
-                    return job.without_result("interrupted")
-                if worker not in client.nthreads(callback_timeout=ANSWER_SECONDS):
-                    raise RunError("it has left the cluster")
-                client.run(time.monotonic, workers=[worker], callback_timeout=ANSWER_SECONDS)  # is it frozen?
-            if error := future.exception(ANSWER_SECONDS):
-                return job.without_result(f"its worker failed: {error}", error=type(error).__name__)
-            return future.result(ANSWER_SECONDS)
-        finally:
-            future.release()
+            finally:
+                self._busy.remove(worker)
+        return job.without_result(
+            "its worker was lost" if self._client.status == "running" else "the scheduler was lost"
+        )
 
 
-def _can_run(job: Job, gpus: list[DeviceInfo]) -> bool:
-    return job.device.simulated or any(gpu.spec == job.device.spec for gpu in gpus)
+def _execute_on(client: Client, worker: str, job: Job, cancelled: Callable[[], bool]) -> Bundle:
+    key = secrets.token_hex()
+    future = client.submit(partial(_execute_here, job, key), key=key, workers=[worker])
+    try:
+        while not future.done():
+            if cancelled():
+                return job.without_result("interrupted")
+            if worker not in client.nthreads(callback_timeout=ANSWER_SECONDS):
+                raise RunError("it has left the cluster")
+            # A worker that is frozen gives no answer.
+            client.sync(
+                client.scheduler.broadcast, msg={"op": "identity"}, workers=[worker], callback_timeout=ANSWER_SECONDS
+            )
+            time.sleep(POLL_SECONDS)
+        if error := future.exception(ANSWER_SECONDS):
+            return job.without_result(f"its worker failed: {error}", error=type(error).__name__)
+        return future.result(ANSWER_SECONDS)
+    finally:
+        future.release()
 
 
 def _execute_here(job: Job, key: str) -> Bundle:
@@ -194,7 +181,7 @@ def _execute_here(job: Job, key: str) -> Bundle:
     return execute(job, lambda: task.state != "executing" or worker.status in (Status.closing, Status.closed))
 
 
-def _gpus_by_worker(client: Client, needs_gpus: bool) -> dict[str, list[DeviceInfo]]:
+def _gpus_by_worker(client: Client) -> dict[str, list[DeviceInfo]]:
     ours = code_version()
 
     # A nested function travels by value, so a worker with another gpumemlab, or with none, can still answer.
@@ -205,7 +192,7 @@ def _gpus_by_worker(client: Client, needs_gpus: bool) -> dict[str, list[DeviceIn
             raise ImportError(f"it has gpumemlab {code_version()}")
         from gpumemlab.device.devices import visible_gpus
 
-        return visible_gpus() if needs_gpus else []
+        return visible_gpus()
 
     try:
         answers = client.run(look, on_error="return", callback_timeout=2 * ANSWER_SECONDS)

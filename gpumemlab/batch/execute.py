@@ -3,52 +3,56 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
+from tempfile import TemporaryDirectory
 from typing import Any
 
-import nbformat
 import papermill
+from jupyter_client.manager import KernelManager
 from nbclient.exceptions import CellTimeoutError
 
-from ..device.devices import SIMULATED
+from ..device.devices import SIMULATED, DeviceInfo
 from ..device.lock import WAIT_SECONDS
+from ..results.files import write_file
 from ..results.results import Bundle, read_bundle, result_folders
 from .jobs import Job
-from .kernel import Kernel, fresh_kernel
+from .kernel import fresh_kernel
 
 EXECUTED = "notebook.ipynb"
 GRACE_SECONDS = 30  # for a cell's plots, beyond its measurement
 CELL_SECONDS = 3600  # for a notebook with no `timeout` parameter
 WORST_FIRST = ["failed", "partial", "ok", "skipped"]
-KERNELSPEC = {"name": "python3", "display_name": "Python 3", "language": "python"}
+ENDING = re.compile(r"(\.csv|\.png)?$")  # of the name of a result's file, before which a suffix goes
 
 Problem = dict[str, Any]  # the fields of a record that say what went wrong; empty if nothing did
 
 
 def execute(job: Job, cancelled: Callable[[], bool]) -> Bundle:
     """Run the notebook in a fresh kernel. Whatever goes wrong in it gives a failed result, not an exception."""
-    with fresh_kernel(job.notebook.folder, cancelled) as kernel:
-        problem = _run_notebook(job, kernel)
-        saved = [read_bundle(folder) for folder in result_folders(kernel.scratch / "out")]
-        notebook = kernel.scratch / EXECUTED
-        executed = {EXECUTED: notebook.read_bytes()} if notebook.exists() else {}
+    with TemporaryDirectory(prefix="gpumemlab-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name).resolve()
+        # Our notebooks run where no file of the user's can hide a library.
+        with fresh_kernel(job.notebook.folder or scratch, scratch, cancelled) as kernel:
+            problem = _run_notebook(job, kernel, scratch)
+        saved = list(map(read_bundle, result_folders(scratch / "out")))
+        executed = {path.name: path.read_bytes() for path in scratch.glob(EXECUTED)}  # none if the kernel died
     result = _result(job, saved, problem)
     return Bundle(result.record, {**result.files, **executed})
 
 
-def _run_notebook(job: Job, kernel: Kernel) -> Problem:
+def _run_notebook(job: Job, kernel: KernelManager, scratch: Path) -> Problem:
     for name in "papermill", "traitlets":
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    out = kernel.scratch / "out"
+    out = scratch / "out"
     out.mkdir()
-    values = {"device": _device_name(job, kernel.scratch), "out": str(out)} | job.given
-    cells = job.notebook.cells_with(values)
+    values = {"device": _device_name(job.device, scratch), "out": str(out)} | job.given
     seconds = _cell_seconds(job)
     try:
         papermill.execute_notebook(
-            nbformat.v4.new_notebook(cells=nbformat.from_dict(cells), metadata={"kernelspec": KERNELSPEC}),
-            kernel.scratch / EXECUTED,
+            job.notebook.with_values(values),
+            scratch / EXECUTED,
             values,
             request_save_on_cell_execute=False,
             autosave_cell_every=0,
@@ -68,14 +72,12 @@ def _run_notebook(job: Job, kernel: Kernel) -> Problem:
     return {}
 
 
-def _device_name(job: Job, scratch: Path) -> str:
+def _device_name(device: DeviceInfo, scratch: Path) -> str:
     """Name the device for the kernel. A profile is copied, because its own file may be on another machine."""
-    device = job.device
     if not device.profile or device.spec in SIMULATED:
         return device.spec
-    copy = scratch / "profile" / Path(device.spec.removeprefix("sim:").replace("\\", "/")).name
-    copy.parent.mkdir()
-    copy.write_text(device.profile.to_json(), encoding="utf-8")
+    copy = scratch / "profile" / PureWindowsPath(device.spec).name  # which takes either slash
+    write_file(copy, device.profile.to_json())
     return f"sim:{copy}"
 
 
@@ -100,8 +102,8 @@ def _result(job: Job, saved: list[Bundle], problem: Problem) -> Bundle:
     for number, other in enumerate(others, start=2):
         bundle = _joined(bundle, other, f"-{number}")
     record = bundle.record
-    changes = blank.model_dump(include={"experiment", "notebook", "key", "repeat"})
-    changes |= {"question": record.question or blank.question, "parameters": blank.parameters | record.parameters}
+    changes = blank.model_dump(include={"experiment", "question", "notebook", "key", "repeat"})
+    changes["parameters"] = blank.parameters | record.parameters
     if problem and record.status != "failed":
         changes |= problem | {"status": "partial" if problem.get("status") == "skipped" else "failed"}
     return Bundle(record.model_copy(update=changes), bundle.files)
@@ -111,15 +113,15 @@ def _joined(first: Bundle, second: Bundle, suffix: str) -> Bundle:
     """Join two saves of one notebook. A name that is already taken gets the suffix."""
 
     def both(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-        return {**earlier, **{name + suffix if name in earlier else name: value for name, value in later.items()}}
+        joined = dict(earlier)
+        for name, value in later.items():
+            joined[ENDING.sub(rf"{suffix}\1", name, count=1) if name in earlier else name] = value
+        return joined
 
-    files = dict(first.files)
-    for name, content in second.files.items():
-        files[name.replace(".", f"{suffix}.") if name in files else name] = content
     a, b = first.record, second.record
     worst = min(a, b, key=lambda record: WORST_FIRST.index(record.status))
     changes = worst.model_dump(include={"status", "reason", "error"})
     changes |= {name: both(getattr(a, name), getattr(b, name)) for name in ("findings", "skipped", "tables", "plots")}
     # The parameters of one save do not hold for the other.
     changes |= {"simulated": a.simulated or b.simulated, "summary": a.summary + b.summary, "parameters": {}}
-    return Bundle(a.model_copy(update=changes), files)
+    return Bundle(a.model_copy(update=changes), both(first.files, second.files))

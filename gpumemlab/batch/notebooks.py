@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from nbformat import NotebookNode, from_dict
+from nbformat.v4 import new_notebook
+from pydantic import BaseModel, BeforeValidator
 
 from .. import __version__
 from ..experiments import NAMES, find
 from ..model.errors import InputError, unknown
+from ..model.profile import BUILT_IN
 from ..model.reading import read_text
 from ..model.schema import known_name, plain_name
 from ..model.sizes import MiB
@@ -23,10 +27,12 @@ from .parameters import cell_defaults, cell_with, like
 
 PACKAGE = Path(__file__).parent.parent
 NOTEBOOKS = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parent / "notebooks"
-WITHOUT_A_MODULE = ["allocator-comparison"]  # experiments of ours that are written like a user's notebook
+WITHOUT_A_MODULE = "allocator-comparison"  # an experiment of ours that is written like a user's notebook
 MAX_BYTES = 256 * MiB
 SET_BY_RUNNER = ("device", "out")
 PAPERMILL_TAGS = {"injected-parameters", "papermill-error-cell-tag"}  # of cells left by an earlier run
+NOT_RUN: dict[str, Any] = {"outputs": [], "execution_count": None}
+KERNELSPEC = {"name": "python3", "display_name": "Python 3", "language": "python"}
 SOURCE_SUFFIXES = {".py", ".pyx", ".so", ".cu", ".cuh", ".ptx", ".c", ".cpp", ".h", ".hpp"}
 
 Cell = dict[str, Any]
@@ -35,11 +41,9 @@ Cell = dict[str, Any]
 @cache
 def code_version() -> str:
     """Give the version, with a digest that any change to our code, profiles or notebooks moves."""
-    digest = hashlib.sha256()
-    for folder, pattern in (PACKAGE, "**/*.py"), (PACKAGE, "model/profiles/*.json"), (NOTEBOOKS, "*.ipynb"):
-        for path in sorted(folder.glob(pattern), key=Path.as_posix):
-            digest.update(path.name.encode() + path.read_bytes().replace(b"\r\n", b"\n"))
-    return f"{__version__}+{digest.hexdigest()[:12]}"
+    files = [*PACKAGE.rglob("*.py"), *BUILT_IN.values(), *NOTEBOOKS.glob("*.ipynb")]
+    texts = sorted(path.read_text("latin-1") for path in files)  # as text, whose line ends are alike on any system
+    return f"{__version__}+{short_digest(texts)}"
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Notebook:
     defaults: dict[str, Any]  # of its parameters, but for those that the runner sets
     device: str = "auto"  # what its parameters cell names
     digest: str = ""  # of its cells and source files; empty for an experiment that has a module
-    folder: str | None = None  # where it runs
+    folder: str = ""  # where it runs; empty for a temporary folder
 
     def parameter(self, key: str) -> str | None:
         """Find the parameter that a name means, in any letter case."""
@@ -75,18 +79,19 @@ class Notebook:
                 raise InputError(f"{self.name}: {name}: {error}") from None
         return values if self.digest else find(self.name).parse(values).model_dump(exclude_unset=True)
 
-    def cells_with(self, values: Mapping[str, Any]) -> list[Cell]:
-        """Give the cells for a run with these values, which papermill then sets in a cell of its own."""
-        cells = [cell | {"id": f"cell-{number}"} for number, cell in enumerate(self.cells)]
-        for cell in filter(_sets_parameters, cells):
-            cell["source"] = cell_with(cell["source"], values)
-        return cells
+    def with_values(self, values: Mapping[str, Any]) -> NotebookNode:
+        """Make the notebook for a run with these values, which papermill then sets in a cell of its own."""
+        # In version 4.4 a cell needs no id.
+        notebook = new_notebook(cells=from_dict(self.cells), metadata={"kernelspec": KERNELSPEC}, nbformat_minor=4)
+        for cell in filter(_sets_parameters, notebook.cells):
+            cell.source = cell_with(cell.source, values)
+        return notebook
 
     def code_cell_number(self, executed_index: int) -> int:
         """Count the code cells up to a cell of the executed notebook, without the one that papermill adds."""
         follows_the_added_cell = any(map(_sets_parameters, self.cells[:executed_index]))
-        index = executed_index - 1 if follows_the_added_cell else executed_index
-        return sum(cell["cell_type"] == "code" for cell in self.cells[: index + 1])
+        end = executed_index if follows_the_added_cell else executed_index + 1
+        return sum(cell["cell_type"] == "code" for cell in self.cells[:end])
 
 
 def unknown_parameter(key: str, known: Iterable[str]) -> InputError:
@@ -108,9 +113,9 @@ def open_notebook(name: str, home: Path = Path()) -> Notebook:
     if name.strip().lower().endswith(".ipynb"):
         path = home / Path(name.strip()).expanduser()
         return _plain_notebook(path, path.parent)
-    name = known_name("experiment", name, NAMES + WITHOUT_A_MODULE)
+    name = known_name("experiment", name, [*NAMES, WITHOUT_A_MODULE])
     path = NOTEBOOKS / f"{name}.ipynb"
-    if name in WITHOUT_A_MODULE:
+    if name == WITHOUT_A_MODULE:
         return _plain_notebook(path, home)
     experiment = find(name)
     return Notebook(name, experiment.question, _read_cells(path), experiment.parse({}).model_dump())
@@ -118,21 +123,29 @@ def open_notebook(name: str, home: Path = Path()) -> Notebook:
 
 def _plain_notebook(path: Path, folder: Path) -> Notebook:
     cells = _read_cells(path)
-    tagged = list(filter(_sets_parameters, cells))
-    if len(tagged) != 1:
-        raise InputError(f"{path} needs one cell tagged `parameters` that sets device and out, not {len(tagged)}")
     try:
-        defaults = cell_defaults(tagged[0]["source"])
+        (parameters_cell,) = filter(_sets_parameters, cells)
+        defaults = cell_defaults(parameters_cell["source"])
+        device = defaults.pop("device")
+        del defaults["out"]
     except SyntaxError as error:
         raise InputError(f"{path}: line {error.lineno} of the parameters cell is not Python: {error.msg}") from None
-    if missing := [name for name in SET_BY_RUNNER if name not in defaults]:
-        raise InputError(f'{path} has no {missing[0]} in its parameters cell: set device = "auto" and out = "results"')
-    device = str(defaults.pop("device") or "auto")
-    del defaults["out"]
-    heading = re.search(r"^#+ +(.*\S)", _text(cells, "markdown"), re.MULTILINE)
-    digest = short_digest([*cells, *_sources_used(_text(cells, "code"), path.parent)], 12)
-    name = as_word(path.stem) or "notebook"
-    return Notebook(name, heading[1] if heading else "", cells, defaults, device, digest, str(folder.absolute()))
+    except ValueError:
+        raise InputError(f"{path} needs exactly one cell tagged `parameters`, which sets device and out") from None
+    except KeyError as missing:
+        raise InputError(
+            f'{path} has no {missing} in its parameters cell: set device = "auto" and out = "results"'
+        ) from None
+    heading = re.search(r"(?m)^#+ +(.*\S)", _text(cells, "markdown"))
+    return Notebook(
+        name=as_word(path.stem) or "notebook",
+        question=heading[1] if heading else "",
+        cells=cells,
+        defaults=defaults,
+        device=str(device or "auto"),
+        digest=short_digest(cells + _sources_used(_text(cells, "code"), path.parent), 12),
+        folder=str(folder.absolute()),
+    )
 
 
 def _sets_parameters(cell: Cell) -> bool:
@@ -166,24 +179,31 @@ def _named_files(folder: Path, words: set[str]) -> Iterator[Path]:
                 yield path
 
 
+class _Metadata(BaseModel):
+    tags: list[str] = []
+    alt: str | None = None  # the text for the cell's pictures on a published page
+
+
+class _Written(BaseModel):
+    """What was written in a cell, and nothing that running or saving the notebook changes.
+
+    A digest of the cells joins new results to stored ones, so these fields and their order must stay.
+    """
+
+    cell_type: str
+    source: Annotated[str, BeforeValidator("".join)]
+    metadata: _Metadata = _Metadata()
+    attachments: Annotated[dict | None, BeforeValidator(lambda pictures: pictures or None)] = None
+
+    def cell(self) -> Cell:
+        written = self.model_dump(exclude_none=True)
+        return written | NOT_RUN if self.cell_type == "code" else written
+
+
 def _read_cells(path: Path) -> list[Cell]:
-    """Read what was written in the cells, and nothing that running or saving the notebook changes."""
     text = read_text(path, MAX_BYTES)
     try:
-        cells = [_as_written(cell) for cell in json.loads(text)["cells"]]
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        saved = [_Written(**cell) for cell in json.loads(text)["cells"]]
+    except (ValueError, TypeError, KeyError, RecursionError):
         raise InputError(f"{path} is not a Jupyter notebook: open it in JupyterLab and save it again") from None
-    return [cell for cell in cells if PAPERMILL_TAGS.isdisjoint(cell["metadata"]["tags"])]
-
-
-def _as_written(cell: Cell) -> Cell:
-    saved = cell.get("metadata", {})
-    metadata: dict[str, Any] = {"tags": [str(tag) for tag in saved.get("tags", ())]}
-    if "alt" in saved:  # the text for its pictures on a published page
-        metadata["alt"] = str(saved["alt"])
-    kept = {"cell_type": cell["cell_type"], "source": "".join(cell["source"]), "metadata": metadata}
-    if cell["cell_type"] == "code":
-        return kept | {"outputs": [], "execution_count": None}
-    if cell.get("attachments"):
-        return kept | {"attachments": cell["attachments"]}
-    return kept
+    return [written.cell() for written in saved if PAPERMILL_TAGS.isdisjoint(written.metadata.tags)]

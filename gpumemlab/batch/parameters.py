@@ -8,7 +8,9 @@ from __future__ import annotations
 import ast
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
+from configparser import ConfigParser
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +22,7 @@ from ..model.sizes import POINT_OR_THOUSANDS, parse_count, parse_size
 
 NESTED = re.compile(r"\{|\[.*[\[({]", re.DOTALL)  # a mapping, or a list of more than plain values
 TRUE_OR_FALSE = {"true": True, "false": False}
-TRUTHS = TRUE_OR_FALSE | {"yes": True, "no": False, "on": True, "off": False, "1": True, "0": False}
+TRUTHS = ConfigParser.BOOLEAN_STATES  # also yes and no, on and off, 1 and 0
 _fraction = TypeAdapter(FiniteFloat).validate_python
 
 
@@ -30,24 +32,24 @@ class Computed(str):
 
 def cell_defaults(source: str) -> dict[str, Any]:
     """Find the names that the cell assigns, with their values."""
-    return {name: value for statement in _statements(source) for name, value in _assigned(statement).items()}
+    return {name: value for statement in _parsed(source).body for name, value in _assigned(statement).items()}
 
 
 def cell_with(source: str, values: Mapping[str, Any]) -> str:
     """Set each value that the cell itself uses right after its default, so that `total = size * 4` follows `size`."""
-    statements = _statements(source)
-    names = [node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)]
-    used = values.keys() & {name.id for name in names if isinstance(name.ctx, ast.Load)}
+    cell = _parsed(source)
+    mentions = Counter(node.id for node in ast.walk(cell) if isinstance(node, ast.Name))
     lines = source.encode().splitlines(keepends=True)  # ast counts columns in bytes
-    for statement in reversed(statements):
-        for name in used & _assigned(statement).keys():
-            row, end = statement.end_lineno - 1, statement.end_col_offset
-            lines[row] = lines[row][:end] + f"; {name} = {values[name]!r}".encode() + lines[row][end:]
+    for statement in reversed(cell.body):
+        for name in _assigned(statement):
+            if name in values and mentions[name] > 1:
+                row, end = statement.end_lineno - 1, statement.end_col_offset
+                lines[row] = lines[row][:end] + f"; {name} = {values[name]!r}".encode() + lines[row][end:]
     return b"".join(lines).decode()
 
 
-def _statements(source: str) -> list[Any]:
-    return ast.parse(re.sub(r"^[%!].*", "", source, flags=re.MULTILINE)).body  # without IPython's own lines
+def _parsed(source: str) -> Any:
+    return ast.parse(re.sub(r"(?m)^[%!].*", "", source))  # without IPython's own lines
 
 
 def _assigned(statement: ast.stmt) -> dict[str, Any]:

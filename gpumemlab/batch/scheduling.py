@@ -11,8 +11,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from itertools import count
 
-from tqdm import tqdm
-
 from ..device.devices import DeviceInfo, require_cupy, visible_gpus
 from ..results.results import Bundle
 from .execute import execute
@@ -47,13 +45,12 @@ def run_jobs(jobs: list[Job], machine: Machine, store: Callable[[Job, Bundle], o
             with storing:
                 store(job, bundle)
                 outcome = f"{record.experiment} on {record.device}: {record.status}. {record.reason}".strip()
-                bar.write(f"[{next(numbers)}/{len(jobs)}] {outcome}", sys.stderr)
-                bar.update()
+                print(f"[{next(numbers)}/{len(jobs)}] {outcome}", file=sys.stderr)
 
     queues = defaultdict(list)
     for job in jobs:
-        queues[None if job.device.simulated else job.device.spec].append(job)
-    with tqdm(total=len(jobs), unit="run", leave=False, disable=None) as bar, ExitStack() as pools:
+        queues[job.device.uuid].append(job)  # the simulated devices have none, and so share a queue
+    with ExitStack() as pools:
         try:
             futures = []
             for queue in queues.values():

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy
 from matplotlib.colors import to_rgba_array
-from matplotlib.patches import Patch
 
 from ..model.layout import WHOLE_SEGMENT, Array, Layout, Moment, Ranges
 from ..model.sizes import ceil_div
 from .colours import ALLOCATED, RETURNED, STRANDED, YELLOW
-from .marks import add_legend, finish
+from .marks import finish
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,17 +21,17 @@ if TYPE_CHECKING:
 # In their order within a page.
 COLOURS = {"allocated": ALLOCATED, "stranded": STRANDED, "cached": YELLOW, "not reserved": RETURNED}
 MOST_SPARSE = 4  # pages that are drawn, for each that is reserved at the peak
-MOMENTS, STRIP_ROWS = 48, 256
-HALF_WIDTH, HALF_HEIGHT = 0.47, 0.45  # of a strip, in a cell of 1 by 1
-ROWS_TO_FILL = 4  # the fewest in which a page can be drawn partly full
-GOLDEN_RATIO = 0.618  # its multiples spread evenly over 0 to 1
+STRIP_EVENTS, STRIP_TILES = 48, 64
+HEIGHTS = numpy.linspace(0.02, 0.98, 25)  # within a tile of a strip, one for each row of pixels
+HALF_SIDE = 0.46  # of a strip, in a cell of 1 by 1
 
 
-class _Coverage:
+class Coverage:
     """The bytes that some ranges cover, counted from the lowest address. The ranges are in order, and may overlap."""
 
     def __init__(self, ranges: Ranges) -> None:
-        # For each range: the highest address reached so far, and the bytes covered up to there.
+        self._starts = ranges.starts
+        # For the first 0, 1, 2... ranges: the highest address that they reach, and the bytes that they cover.
         self._ends = numpy.maximum.accumulate(numpy.append(-1, ranges.ends))
         new_bytes = numpy.minimum(ranges.sizes, numpy.diff(self._ends))
         self._totals = numpy.append(0, new_bytes.cumsum())
@@ -40,9 +39,8 @@ class _Coverage:
 
     def below(self, addresses: Array) -> Array:
         """Count the covered bytes below each address."""
-        index = numpy.searchsorted(self._ends[:-1], addresses)
-        up_to_the_end = (self._ends[index] - addresses).clip(0)
-        return numpy.maximum(self._totals[index] - up_to_the_end, self._totals[index - 1])
+        begun = numpy.searchsorted(self._starts, addresses)
+        return self._totals[begun] - (self._ends[begun] - addresses).clip(0)
 
     def address(self, counts: Array) -> Array:
         """Find the addresses that have so many covered bytes below them. Past the total, they go on from the end."""
@@ -56,7 +54,7 @@ class PageMap:
     def __init__(self, layout: Layout, page_bytes: int, events: int, peak_bytes: int = 0) -> None:
         self.layout, self.page_bytes, self.events = layout, page_bytes, events
         by_address = layout.segments[layout.segments.starts.argsort()]
-        self._ever_reserved = _Coverage(by_address.rounded_out(page_bytes))
+        self._ever_reserved = Coverage(by_address.rounded_out(page_bytes))
         self.count = self._ever_reserved.total // page_bytes
         # Where addresses are never reused, the reserved pages would be specks among the rest, so only they are drawn.
         self.is_sparse = 0 < MOST_SPARSE * peak_bytes < self._ever_reserved.total
@@ -65,31 +63,44 @@ class PageMap:
     def numbers(self, addresses: Array) -> Array:
         return self._ever_reserved.below(addresses) // self.page_bytes
 
-    def address(self, number: int) -> int:
-        return self._ever_reserved.address(number * self.page_bytes)
+    def tiles(self, moment: Moment, most: int) -> Tiles:
+        """Divide the pages that are drawn among at most so many tiles."""
+        step = ceil_div(self.places, most)
+        drawn = Coverage(moment.segments.rounded_out(self.page_bytes)) if self.is_sparse else self._ever_reserved
+        borders = drawn.address(numpy.arange(0, self.places + step, step) * self.page_bytes)
+        levels = numpy.diff([coverage.below(borders) for coverage in coverages(moment)])
+        return Tiles(step, self.numbers(borders), levels.T / (step * self.page_bytes))
 
-    def drawn_at(self, moment: Moment, places: Array) -> Array:
-        """Find the address of the page that a picture shows at each place."""
-        drawn = _Coverage(moment.segments.rounded_out(self.page_bytes)) if self.is_sparse else self._ever_reserved
-        return drawn.address(places * self.page_bytes)
+
+class Tiles(NamedTuple):
+    step: int  # the pages in each
+    borders: Array  # the number of each one's first page, and last that of the page after them all
+    levels: Array  # for each, the share that each of `coverages` fills
 
 
-def levels(moment: Moment, starts: Array, ends: Array) -> Array:
-    """Count three things between each two addresses: the allocated bytes, those with the stranded, and the reserved."""
-    coverages = map(_Coverage, [moment.blocks, moment.kept, moment.segments])
-    return numpy.column_stack([coverage.below(ends) - coverage.below(starts) for coverage in coverages])
+def coverages(moment: Moment) -> list[Coverage]:
+    """Give what is allocated, that with what is stranded, and all that is reserved."""
+    return list(map(Coverage, [moment.blocks, moment.kept, moment.segments]))
+
+
+def parts(moment: Moment) -> dict[str, int]:
+    """Divide the reserved bytes."""
+    allocated, kept, reserved = (coverage.total for coverage in coverages(moment))
+    return {"allocated": allocated, "stranded": kept - allocated, "cached": reserved - kept}
 
 
 def measured_maps(blocks: DataFrame, outcome: DataFrame) -> dict[tuple[str, str], PageMap]:
     """Make a map for each allocator and pattern of a fragmentation run, from the addresses that it measured."""
-    groups = blocks.assign(taken_bytes=blocks.get("taken_bytes", 0)).groupby(["allocator", "pattern"])
+    groups = blocks.fillna(0).groupby(["allocator", "pattern"])
     maps = {}
     for row in outcome.itertuples():
         key, page = (row.allocator, row.pattern), row.page_bytes
         columns = ["offset_bytes", "size_bytes", "born", "died", "taken_bytes"]
         *placed, taken = groups.get_group(key)[columns].to_numpy(numpy.int64).T
         ranges = Ranges(*placed)
-        events = int(max(ranges.born.max() + 1, ranges.died.max()))
+        events = int(ranges.died.max())  # a block that is never freed dies after the last event
+        if not row.live_bytes:
+            events += 1
         touched = ranges.rounded_out(page)
         if row.caches:
             segments = _pool_segments(touched, taken, page, events)
@@ -107,11 +118,11 @@ def _pool_segments(touched: Ranges, taken: Array, page: int, events: int) -> Ran
     reserved: set[int] = set()
     segments = []
     for start, end, born, taken_bytes in zip(touched.starts, touched.ends, touched.born, taken, strict=True):
-        new_pages = [address for address in range(start, end, page) if address not in reserved]
-        if new_pages:
-            size = max(end - new_pages[0], taken_bytes)
-            reserved.update(range(new_pages[0], new_pages[0] + size, page))
-            segments.append((new_pages[0], size, born, events))
+        if new_pages := set(range(start, end, page)) - reserved:
+            first = min(new_pages)
+            size = max(end - first, taken_bytes)
+            reserved.update(range(first, first + size, page))
+            segments.append((first, size, born, events))
     return Ranges(*numpy.array(segments).T)
 
 
@@ -129,30 +140,27 @@ def draw_maps(maps: Mapping[tuple[str, str], PageMap], ax: Axes, title: str) -> 
     rows, columns = (list(dict.fromkeys(names)) for names in zip(*maps, strict=True))
     for (row, column), pages in maps.items():
         x, y = columns.index(column), rows.index(row)
-        extent = x - HALF_WIDTH, x + HALF_WIDTH, y + HALF_HEIGHT, y - HALF_HEIGHT
-        ax.imshow(palette[_strip(pages)], origin="lower", extent=extent, aspect="auto", interpolation="nearest")
-    ax.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5))
+        ax.imshow(
+            palette[_strip(pages)],
+            extent=(x - HALF_SIDE, x + HALF_SIDE, y - HALF_SIDE, y + HALF_SIDE),
+            aspect="auto",
+            interpolation="nearest",
+        )
+    ax.autoscale()
+    ax.invert_yaxis()
     ax.set_xticks(range(len(columns)), columns)
     ax.set_yticks(range(len(rows)), rows)
-    ax.tick_params(length=0)
-    ax.spines[:].set_visible(False)
-    add_legend(ax, handles=[Patch(color=colour, label=name) for name, colour in COLOURS.items()])
-    return finish(ax, title, "time runs to the right, and pages go up", grid="", legend=False)
+    ax.set_frame_on(False)
+    for name, colour in COLOURS.items():
+        ax.fill([], color=colour, label=name)  # for the legend
+    return finish(ax, title, "time runs to the right, and pages go up", grid="")
 
 
 def _strip(pages: PageMap) -> Array:
-    """Make a column of indices into COLOURS for each of some evenly spaced events.
-
-    Each row of pixels stands for one byte of one page, and takes the colour of that byte.
-    """
-    rows = numpy.arange(STRIP_ROWS)
-    places, within_page = numpy.divmod((rows + 0.5) * pages.places / STRIP_ROWS, 1)
-    if pages.places > STRIP_ROWS // ROWS_TO_FILL:
-        within_page = rows * GOLDEN_RATIO % 1
-    columns = []
-    for moment in map(pages.layout.after, numpy.linspace(0, pages.events - 1, MOMENTS, dtype=int)):
-        starts = pages.drawn_at(moment, places.astype(int))
-        columns.append(levels(moment, starts, starts + pages.page_bytes))
-    first_reserved = numpy.any(columns, axis=2).argmax(axis=0)  # addresses come in any order, so pages go up by age
-    colours = numpy.sum(columns <= within_page[:, None] * pages.page_bytes, axis=2)
-    return colours.T[first_reserved.argsort(kind="stable")]
+    """Make a column of indices into COLOURS for each of some evenly spaced events. A tile fills from its bottom."""
+    events = numpy.linspace(0, pages.events - 1, STRIP_EVENTS, dtype=int)
+    levels = numpy.array([pages.tiles(pages.layout.after(event), STRIP_TILES).levels for event in events])
+    first_reserved = levels.any(axis=2).argmax(axis=0)
+    by_age = levels[:, first_reserved.argsort(kind="stable")]  # as addresses come in any order
+    colours = numpy.sum(by_age[..., None] < HEIGHTS, axis=2)  # the levels that lie below each row of pixels
+    return colours.reshape(STRIP_EVENTS, -1).T

@@ -1,8 +1,7 @@
-"""What the widgets share: their look, and a slider with a box for an exact value."""
+"""What the widgets share: their look, and a view behind sliders."""
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from IPython import get_ipython
 from ..model.errors import InputError
 from ..model.sizes import MAX_BYTES, exact_size, parse_count, parse_size
 from ..plots import markup
+from ..plots.markup import Html
 
 
 def is_live(static: bool | None) -> bool:
@@ -21,9 +21,7 @@ def is_live(static: bool | None) -> bool:
     if static is not None:
         return not static
     kernel = getattr(get_ipython(), "kernel", None)
-    if kernel is None or "GPUMEMLAB_BATCH" in os.environ:
-        return False
-    return bool(kernel.get_parent().get("content", {}).get("allow_stdin"))
+    return bool(kernel and kernel.get_parent().get("content", {}).get("allow_stdin"))
 
 
 def labelled(name: str) -> dict[str, Any]:
@@ -42,7 +40,7 @@ class Remark(widgets.HTML):
     def __init__(self) -> None:
         super().__init__(layout={"flex": "1 1 18em", "margin": "0 .5em"})
 
-    def say(self, text: str, error: bool = False) -> None:
+    def say(self, text: str | None, error: bool = False) -> None:
         show(self, markup.render("widgets/remark", text=text, error=error))
 
 
@@ -53,21 +51,20 @@ class Line(widgets.Box):
         super().__init__(children, layout={"flex_flow": "row wrap", "align_items": "center", "margin": "0 0 .5em"})
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Scale:
     """A number that the reader can change."""
 
     name: str
     stops: Sequence[int]  # the slider's values, in rising order
     is_size: bool = False
-    bounded: bool = False  # whether a value past the last stop is an error
+    highest: int = MAX_BYTES  # that may be typed
 
     def read(self, typed: object) -> int:
         value = parse_size(typed) if self.is_size else parse_count(typed)
         lowest = self.stops[0]
-        highest = self.stops[-1] if self.bounded else MAX_BYTES
-        if not lowest <= value <= highest:
-            raise InputError(f"{self.name} must be at least {lowest:,} and at most {highest:,}, not {value:,}")
+        if not lowest <= value <= self.highest:
+            raise InputError(f"{self.name} must be at least {lowest:,} and at most {self.highest:,}, not {value:,}")
         return value
 
 
@@ -102,3 +99,19 @@ class SliderBox(Line):
         if value != self.value:
             self._set(value)
             self._changed()
+
+
+class Sliders(widgets.VBox):
+    """A view of some numbers, which is drawn again whenever one of them changes."""
+
+    def __init__(self, view: Callable[..., Html], starts: dict[Scale, int]) -> None:
+        self._view, self.face = view, widgets.HTML()
+        self.amounts = [SliderBox(scale, start, self._draw) for scale, start in starts.items()]
+        super().__init__([*self.amounts, self.face])
+        self._draw()
+
+    def _draw(self) -> None:
+        try:
+            show(self.face, self._view(*(amount.value for amount in self.amounts)))
+        except Exception as error:  # a plan may be the user's function, and a callback's traceback shows nowhere
+            show(self.face, f"Nothing to show: {error}")

@@ -17,7 +17,7 @@ from ..model.errors import Cancelled, InputError, unknown
 from ..model.schema import plain_name
 from ..plots import markup
 from .controls import Line, Remark, is_live, show
-from .form import Form, Recipe, own_code
+from .form import Form, how_to_repeat, label
 
 
 def explore(
@@ -34,21 +34,20 @@ def explore(
     for name in values:
         if name not in known:
             raise unknown("parameter", name, known)
-    starts = [each.parse({name: values.get(name) for name in each.parameters.model_fields}) for each in chosen]
     if not is_live(static):
         return markup.paragraphs(["The explorer needs a live notebook: run `gpumemlab lab`."])
     devices = list(dict.fromkeys([device, "auto", *(f"cuda:{gpu.ordinal}" for gpu in visible_gpus()), *SIMULATED]))
-    explorers = [Explorer(*pair, devices, str(out or "results")) for pair in zip(chosen, starts, strict=True)]
+    explorers = [Explorer(each, devices, values, str(out or "results")) for each in chosen]
     return explorers[0] if experiment else widgets.Tab(explorers, titles=NAMES).add_class("gpumemlab-tabs")
 
 
 class Explorer(widgets.VBox):
-    def __init__(self, experiment: Experiment, start: Parameters, devices: list[str], out: str) -> None:
+    def __init__(self, experiment: Experiment, devices: list[str], values: dict[str, Any], out: str) -> None:
         self._experiment, self._out = experiment, out
         self._cancelled, self._busy = threading.Event(), False
         self.runs: dict[str, Result] = {}  # by their labels
 
-        self.form = Form(experiment, devices, start, self._enable_buttons)
+        self.form = Form(experiment, devices, values, self._enable_buttons)
         self.run = widgets.Button(description="Run", icon="play", button_style="primary")
         self.cancel = widgets.Button(description="Cancel", icon="stop")
         self.save = widgets.Button(description="Save", icon="save")
@@ -56,15 +55,15 @@ class Explorer(widgets.VBox):
         self.cancel.on_click(lambda button: self._cancelled.set())
         self.save.on_click(self._save)
         self.progress, self.status = widgets.FloatProgress(max=1, layout={"width": "8em"}), Remark()
-        self.saved, self.recipe, self.result = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self.saved, self.result = widgets.HTML(), widgets.HTML()
 
         heading = widgets.HTML(markup.render("widgets/heading", text=experiment.question))
         buttons = Line(self.run, self.cancel, self.save, self.progress, self.status)
-        super().__init__([heading, self.form, buttons, self.saved, self.recipe, self.result])
+        super().__init__([heading, self.form, buttons, self.saved, self.result])
         self._enable_buttons()
 
-    def _enable_buttons(self) -> None:
-        self.run.disabled = self._busy or self.form.recipe is None
+    def _enable_buttons(self, change: object = None) -> None:
+        self.run.disabled = self._busy or self.form.parameters is None
         self.cancel.disabled = not self._busy
         self.save.disabled = all(result.path for result in self.runs.values())
 
@@ -79,18 +78,17 @@ class Explorer(widgets.VBox):
         self._cancelled.clear()
         self._report(0, "starting")
         self._enable_buttons()
-        self.thread = threading.Thread(target=self._work, args=[self.form.recipe], daemon=True)
+        self.thread = threading.Thread(target=self._work, args=[self.form.device, self.form.parameters], daemon=True)
         self.thread.start()
 
-    def _work(self, recipe: Recipe) -> None:
+    def _work(self, device: str, parameters: Parameters) -> None:
         try:
-            values = dict(recipe.parameters)
-            result = measure(self._experiment, recipe.gpu, values, progress=self._report, cancel=self._cancelled)
+            result = measure(self._experiment, device, dict(parameters), progress=self._report, cancel=self._cancelled)
             self._report(1, "drawing")
-            plots = list(map(result.show, result.bundle().record.plots))
-            self.runs[f"{len(self.runs) + 1}: {recipe.label()}"] = result
-            show(self.result, markup.Html(result._repr_html_()), self._overlaid(), *plots, result.advice)
-            show(self.recipe, self._how_to_repeat(recipe))
+            plots = list(map(result.show, result.record.plots))
+            self.runs[f"{len(self.runs) + 1}: {label(device, parameters)}"] = result
+            recipe = how_to_repeat(self._experiment.name, device, parameters, self._out)
+            show(self.result, recipe, markup.Html(result._repr_html_()), self._overlaid(), *plots, result.advice)
             self._report(1, "done" if result.status == "ok" else result.status, error=result.status == "failed")
         except Cancelled:
             self._report(0, "cancelled")
@@ -101,15 +99,9 @@ class Explorer(widgets.VBox):
             self._enable_buttons()
 
     def _overlaid(self) -> str:
-        recent = [(label, result.bundle()) for label, result in self.runs.items()][-MAX_RUNS:]
+        recent = [(name, result.bundle()) for name, result in self.runs.items()][-MAX_RUNS:]
         picture = overlay(self._experiment.name, recent) if len(recent) > 1 else None
         return markup.image(picture.png(), f"Runs overlaid. {picture.alt}") if picture else ""
-
-    def _how_to_repeat(self, recipe: Recipe) -> str:
-        if own := own_code(recipe.parameters):
-            return f"No command repeats this run, as only this notebook has {', '.join(own)}."
-        command, sweep_file = markup.code(recipe.command(self._out)), markup.code(recipe.sweep_file())
-        return markup.render("widgets/recipe", command=command, sweep_file=sweep_file)
 
     def _save(self, button: widgets.Button) -> None:
         lines = []

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import ipywidgets as widgets
 import yaml
 
 from ..device.allocators import ALLOCATORS
-from ..device.devices import DeviceInfo, resolve
+from ..device.devices import resolve
 from ..experiments.definition import Experiment, Parameters
 from ..experiments.methods import method_name
 from ..model.errors import InputError
-from ..model.schema import Kind, kind_of
-from ..model.sizes import exact_size, split_list
+from ..model.schema import Kind, as_list, kind_of
+from ..model.sizes import exact_size
+from ..plots import markup
 from .controls import Line, Remark, labelled
 
 
-def typed(parameters: Parameters) -> dict[str, str]:
+def typed(parameters: Parameters, only_changed: bool = False) -> dict[str, str]:
     """Write each parameter as a person would type it."""
     texts = {}
-    for name, value in parameters.model_dump().items():
+    for name, value in parameters.model_dump(exclude_defaults=only_changed).items():
         write: Any = exact_size if kind_of(type(parameters).model_fields[name]) is Kind.SIZE else str
         texts[name] = ", ".join(map(write, value if isinstance(value, list) else [value]))
     return texts
@@ -35,102 +35,76 @@ def own_code(parameters: Parameters) -> dict[str, Any]:
     return {method_name(item): item for item in items if callable(item) and item not in ALLOCATORS.values()}
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """One run of an experiment."""
+def label(device: str, parameters: Parameters) -> str:
+    """Name a run by its device, and the parameters that differ from their defaults."""
+    changes = typed(parameters, only_changed=True)
+    return ", ".join([device, *map(" ".join, changes.items())])
 
-    experiment: Experiment
-    gpu: DeviceInfo
-    parameters: Parameters
 
-    @property
-    def device(self) -> str:
-        """Name the device, but never as `auto`, which may mean another where the text is pasted."""
-        return self.gpu.spec if self.gpu.simulated else f"cuda:{self.gpu.ordinal}"
-
-    @property
-    def changes(self) -> dict[str, str]:
-        """Give the parameters that differ from their defaults."""
-        defaults = typed(self.experiment.parse({}))
-        return {name: text for name, text in typed(self.parameters).items() if text != defaults[name]}
-
-    def label(self) -> str:
-        return ", ".join([self.device, *map(" ".join, self.changes.items())])
-
-    def command(self, out: str) -> str:
-        options = [word for name, text in self.changes.items() for word in ("-p", name, text)]
-        return shlex.join(["gpumemlab", "run", self.experiment.name, "--device", self.device, *options, "--out", out])
-
-    def sweep_file(self) -> str:
-        # In a sweep file, empty text would mean the default.
-        parameters: dict[str, Any] = {name: text or [] for name, text in self.changes.items()}
-        runs = [{"experiment": self.experiment.name, "parameters": parameters}]
-        return yaml.safe_dump({"devices": [self.device], "runs": runs}, allow_unicode=True).strip()
+def how_to_repeat(experiment: str, device: str, parameters: Parameters, out: str) -> str:
+    """Show the command and the sweep file for a run."""
+    if own := own_code(parameters):
+        return f"No command repeats this run, as only this notebook has {', '.join(own)}."
+    command = ["gpumemlab", "run", experiment, "--device", device, "--out", out]
+    changes = {}
+    for name, text in typed(parameters, only_changed=True).items():
+        command += ["-p", name, text]
+        changes[name] = text or []  # in a sweep file, empty text would mean the default
+    sweep = {"devices": [device], "runs": [{"experiment": experiment, "parameters": changes}]}
+    sweep_file = yaml.safe_dump(sweep, allow_unicode=True)
+    return markup.render("widgets/recipe", command=markup.code(shlex.join(command)), sweep_file=markup.code(sweep_file))
 
 
 class Form(widgets.VBox):
-    """`recipe` is the run that the controls describe, or None while one of them shows an error."""
+    """`device` and `parameters` are what the controls say. `parameters` is None while one of them shows an error."""
 
-    def __init__(self, experiment: Experiment, devices: list[str], start: Parameters, changed: Callable) -> None:
-        self._experiment, self._changed = experiment, changed
-        self._fields = experiment.parameters.model_fields
+    def __init__(self, experiment: Experiment, devices: list[str], given: dict[str, Any], changed: Callable) -> None:
+        self._schema = experiment.parameters
+        start = experiment.parse({name: given.get(name) for name in self._schema.model_fields})
         self._own = own_code(start)
-        self._wanted = start.model_dump().get("allocators", ())  # whether or not this device has them
-
         self.controls: dict[str, Any] = {"device": widgets.Dropdown(options=devices, **labelled("device"))}
-        texts = typed(start)
-        common_ones_last = sorted(self._fields, key=lambda name: name in Parameters.model_fields)
+        texts, values = typed(start), start.model_dump()
+        common_ones_last = sorted(values, key=lambda name: name in Parameters.model_fields)
         for name in common_ones_last:
+            value, look = values[name], labelled(name)
             if name == "allocators":
-                self.controls[name] = widgets.SelectMultiple(rows=len(ALLOCATORS), **labelled(name))
-            elif self._fields[name].annotation is bool:
-                self.controls[name] = widgets.Checkbox(getattr(start, name), **labelled(name))
+                self.controls[name] = widgets.SelectMultiple(options=value, value=value, rows=len(ALLOCATORS), **look)
+            elif isinstance(value, bool):
+                self.controls[name] = widgets.Checkbox(value, **look)
             else:
-                self.controls[name] = widgets.Text(texts[name], **labelled(name))
+                self.controls[name] = widgets.Text(texts[name], **look)
         self.messages = {name: Remark() for name in self.controls}
         super().__init__(list(map(Line, self.controls.values(), self.messages.values())))
-        self._offer_allocators(devices[0])
-        self.recipe = self._read()
+        self._choose_device()
+        self._read()
+        self.controls["device"].observe(self._choose_device, "value")
         for control in self.controls.values():
-            control.observe(self._edited, "value")
+            control.observe(self._read, "value")
+            control.observe(changed, "value")
 
-    def _offer_allocators(self, device: str) -> None:
-        if control := self.controls.get("allocators"):
-            wanted = self._wanted  # which the next two lines would change, as if the user had
-            control.options = [*resolve(device).allocators(), *(self._own.keys() & wanted)]
-            control.value = [name for name in wanted if name in control.options]
-            self._wanted = wanted
-
-    def _edited(self, change: Any) -> None:
-        if change.owner is self.controls["device"]:
-            self._offer_allocators(change.new)
-        elif change.owner is self.controls.get("allocators"):
-            self._wanted = change.new
-        self.recipe = self._read()
-        self._changed()
-
-    def _read(self) -> Recipe | None:
+    def _choose_device(self, change: object = None) -> None:
+        """Offer the device's allocators. One that is chosen stays so, and a device that lacks it skips it."""
         gpu = resolve(self.controls["device"].value)
+        # Never `auto`, which may mean another GPU where a command is pasted.
+        self.device = gpu.spec if gpu.simulated else f"cuda:{gpu.ordinal}"
         self.messages["device"].say(gpu.note or f"{'simulated' if gpu.simulated else 'real'}: {gpu.name}")
-        values = {}
-        for name, field in self._fields.items():
-            value = self.controls[name].value
+        if control := self.controls.get("allocators"):
+            chosen, own = control.value, self._own.keys() & control.options
+            control.options = list(dict.fromkeys([*gpu.allocators(), *own, *chosen]))
+            control.value = chosen
+
+    def _read(self, change: object = None) -> None:
+        fields, values = self._schema.model_fields, {}
+        for name, field in fields.items():
+            value, message = self.controls[name].value, self.messages[name]
             try:
                 if isinstance(field.default, list):
-                    items = split_list(value) if isinstance(value, str) else value
-                    value = [self._own.get(item, item) for item in items]
-                value = None if value == "" else value  # an empty box means the default
-                self._experiment.parse({name: value})
+                    value = [self._own.get(item, item) for item in as_list(value)]
+                elif value == "":
+                    value = field.default
+                self._schema.parse({name: value})
                 values[name] = value
-                self.messages[name].say(self._hint(name))
+                message.say(field.description)
             except InputError as error:
-                self.messages[name].say(str(error).removeprefix(f"{self._experiment.name}: {name}: "), error=True)
-        is_valid = len(values) == len(self._fields)
-        return Recipe(self._experiment, gpu, self._experiment.parse(values)) if is_valid else None
-
-    def _hint(self, name: str) -> str:
-        if name != "allocators":
-            return self._fields[name].description or ""
-        if lacking := [each for each in self._wanted if each not in self.controls[name].options]:
-            return f"This device has no {' or '.join(lacking)}, which is left out."
-        return "none: all that are safe. Ctrl-click or ⌘-click adds or drops one"
+                message.say(str(error).removeprefix(f"{name}: "), error=True)
+        self.parameters = self._schema.parse(values) if len(values) == len(fields) else None

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-import ipywidgets as widgets
-
 from ..device.allocators import ALLOCATORS
 from ..device.devices import resolve
 from ..device.profiles import profile
@@ -21,7 +19,7 @@ from ..model.sizes import MiB, exact_size, format_size
 from ..plots import markup
 from ..plots.markup import Html
 from ..plots.text import counted
-from .controls import Scale, SliderBox, is_live, show
+from .controls import Scale, Sliders, is_live
 
 STOPS_PER_DOUBLING = 4
 
@@ -32,32 +30,17 @@ def _doubling(name: str, doublings: int, is_size: bool = False) -> Scale:
     return Scale(name, sorted({round(2 ** (step / STOPS_PER_DOUBLING)) for step in steps}), is_size)
 
 
-class WhatIf(widgets.VBox):
-    def __init__(self, view: Callable[..., Html], scales: list[Scale], starts: list[int]) -> None:
-        self._view, self.face = view, widgets.HTML()
-        pairs = zip(scales, starts, strict=True)
-        self.amounts = {scale.name: SliderBox(scale, start, self._draw) for scale, start in pairs}
-        super().__init__([*self.amounts.values(), self.face])
-        self._draw()
-
-    def _draw(self) -> None:
-        try:
-            show(self.face, self._view(*(amount.value for amount in self.amounts.values())))
-        except Exception as error:  # a plan may be the user's function, and a callback's traceback shows nowhere
-            show(self.face, f"No prediction: {error}")
-
-
-def _with_sliders(view: Callable[..., Html], static: bool | None, scales: list[Scale], *given: object) -> Any:
-    starts = list(map(Scale.read, scales, given))
-    return WhatIf(view, scales, starts) if is_live(static) else view(*starts)
+def _with_sliders(view: Callable[..., Html], static: bool | None, given: dict[Scale, object]) -> Any:
+    starts = {scale: scale.read(value) for scale, value in given.items()}
+    return Sliders(view, starts) if is_live(static) else view(*starts.values())
 
 
 def what_if_request(
     device: object = "auto", size: int | str = MiB + 1, count: int | str = 1000, static: bool | None = None
 ) -> Any:
     """Show what `count` blocks of `size` cost with each allocator, and whether they fit."""
-    scales = [_doubling("size", 37, is_size=True), _doubling("count", 20)]
-    return _with_sliders(partial(request_view, profile(device)), static, scales, size, count)
+    given = {_doubling("size", 37, is_size=True): size, _doubling("count", 20): count}
+    return _with_sliders(partial(request_view, profile(device)), static, given)
 
 
 def what_if_heap(
@@ -69,8 +52,8 @@ def what_if_heap(
         rules = profile(gpu, heap=True)
     except InputError as reason:
         return markup.paragraphs([f"This view {reason}. Try it on sim:h100."])
-    scales = [_doubling("threads", 20), _doubling("block_size", 26, is_size=True)]
-    return _with_sliders(partial(heap_view, rules), static, scales, threads, block_size)
+    given = {_doubling("threads", 20): threads, _doubling("block_size", 26, is_size=True): block_size}
+    return _with_sliders(partial(heap_view, rules), static, given)
 
 
 def what_if_plan(
@@ -91,26 +74,24 @@ def what_if_plan(
     if not demand.grows:
         return view(1)
     answers = [made.n for made in plans if made.n] or [1]
-    a_tenth_more = max(answers) + max(answers) // 10 + 1
-    return _with_sliders(view, static, [Scale("n", range(1, a_tenth_more + 1))], min(answers))
+    a_tenth_more = int(1.1 * max(answers)) + 1
+    return _with_sliders(view, static, {Scale("n", range(1, a_tenth_more + 1)): min(answers)})
 
 
 def request_view(gpu: Profile, size: int, count: int) -> Html:
-    requested = size * count
+    requested, regions = size * count, gpu.regions()
     request = f"A request for {counted(count, 'block')} of {exact_size(size)} is {_with_bytes(requested)}."
     pieces = [markup.paragraphs([f"{request} Its predicted cost on {gpu.name}:"])]
-    costs = {name: pack(gpu.allocators, name, gpu.regions(), [(size, count)]) for name in gpu.allocators}
-    scale_bytes = max(each.costs[0] for each in costs.values())
-    for name, each in costs.items():
-        (cost,) = each.costs
-        title, reasons = f"{name}: {_with_bytes(cost)}", []
+    packings = {name: pack(gpu.allocators, name, regions, [(size, count)]) for name in gpu.allocators}
+    scale_bytes = max(packed.costs[0] for packed in packings.values())
+    for name, packed in packings.items():
+        (cost,) = packed.costs
+        title = f"{name}: {_with_bytes(cost)}"
         if name in ALLOCATORS and ALLOCATORS[name].host:
             title += " of the host's memory"
-        elif not each.fits:
-            title += " does not fit"
-            reasons = [_why_not(gpu.regions(), requested, cost)]
-        bar = markup.bar({"requested": requested, "wasted": cost - requested}, title, scale_bytes)
-        pieces += [bar, markup.paragraphs(reasons)]
+        elif not packed.fits:
+            title += f" does not fit. {_why_not(regions, requested, cost)}"
+        pieces.append(markup.bar({"requested": requested, "wasted": cost - requested}, title, scale_bytes))
     return markup.joined(*pieces)
 
 
@@ -123,21 +104,22 @@ def _why_not(regions: list[int], requested: int, cost: int) -> str:
 
 
 def heap_view(gpu: Profile, threads: int, block_size: int) -> Html:
-    rules = gpu.heap_rules()
+    rules, requested = gpu.heap_rules(), threads * block_size
     failed = max(0, threads - rules.capacity(rules.default_bytes, block_size))
-    request = f"{counted(threads, 'thread')} with {exact_size(block_size)} each"
-    intro = f"Of {request}, {failed:,} would fail at the default heap limit on {gpu.name}."
-    available, requested = max(gpu.regions()) - rules.module_bytes, threads * block_size
-    limit = rules.minimum_limit(threads, block_size) if requested <= available else requested
-    cost = gpu.heap_cost(limit)
+    at_default = (
+        f"Of {counted(threads, 'thread')} with {exact_size(block_size)} each, "
+        f"{failed:,} would fail at the default heap limit on {gpu.name}."
+    )
+    limit = rules.minimum_limit(threads, block_size)
+    cost, available = gpu.heap_cost(limit), max(gpu.regions()) - rules.module_bytes
     if cost > available:
         verdict = f"Their heap does not fit: it needs more than the {_with_bytes(available)} that can be allocated."
-        return markup.paragraphs([intro, f"{verdict} Allocate fewer or smaller blocks at once."])
+        return markup.paragraphs([at_default, verdict, "Allocate fewer or smaller blocks at once."])
     parts = {"your blocks": requested, "heap overhead": limit - requested, "page rounding": cost - limit}
+    verdict = f"A heap for all of them costs {_with_bytes(cost)}, from the first kernel that calls malloc."
     return markup.joined(
-        markup.paragraphs([intro]),
+        markup.paragraphs([at_default, verdict]),
         markup.bar(parts, f"Predicted minimum limit: {limit:,} B"),
-        markup.paragraphs([f"That heap costs {_with_bytes(cost)}, from the first kernel that calls malloc."]),
         markup.code(f"cudaDeviceSetLimit(cudaLimitMallocHeapSize, {limit});"),
     )
 

@@ -27,7 +27,7 @@ def test_the_explorer_leaves_no_memory_in_its_kernel():
     assert {"malloc", "async"} <= set(explorer.form.controls["allocators"].options)
     explorer.run.click()
     explorer.thread.join()
-    assert "(measured)" in explorer.result.value and "--device cuda:0" in explorer.recipe.value
+    assert "(measured)" in explorer.result.value and "--device cuda:0" in explorer.result.value
     assert driver.current_ordinal() is None and nvml.usage(resolve().spec).used_bytes < 64 * MiB
 
 

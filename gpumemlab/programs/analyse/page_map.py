@@ -31,7 +31,7 @@ def source_of(job: Analysis) -> PageSource:
         raise InputError(f"{job.name} allocates nothing, so it has no pages to show")
 
     def lines_after(event: int) -> list[Row]:
-        rows = job.waste_after(event).by_line() if job.source.usage.has_lines else []
+        rows = job.waste_after(event).by_line() if "line" in labels else []
         return [
             {"line": row["where"], "blocks": row["blocks"]}
             | {"stranded_bytes": row["wasted_bytes"], "in_gaps_bytes": row["pinned_bytes"]}
@@ -48,6 +48,9 @@ def source_of(job: Analysis) -> PageSource:
         notes.append("From there on, the map is that of a larger GPU.")
     if any(job.trace.streams) or any(job.trace.pools):
         notes.append("A gap or a cached page serves only its own stream, or its own private pool (a CUDA graph's).")
+    labels = {"block": list(map(str, job.trace.ids))}
+    if any(job.trace.where):
+        labels["line"] = job.trace.where
     page_bytes = min(rules.page_bytes for rules in job.played.rules.values())
     return PageSource(
         PageMap(job.layout, page_bytes, len(job.trace), job.peak_bytes),
@@ -55,8 +58,7 @@ def source_of(job: Analysis) -> PageSource:
         job.name,
         f"{job.origin}: {job.gpu}",
         first_event,
-        job.trace.ids,
-        job.trace.where if job.source.usage.has_lines else (),
-        lines_after,
         notes,
+        labels,
+        lines_after,
     )
