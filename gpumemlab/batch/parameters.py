@@ -16,7 +16,7 @@ from typing import Any
 
 from pydantic import FiniteFloat, TypeAdapter
 
-from ..model.errors import InputError
+from ..device.saving import as_json
 from ..model.schema import as_list, known_name
 from ..model.sizes import POINT_OR_THOUSANDS, parse_count, parse_size
 
@@ -69,27 +69,24 @@ def _assigned(statement: ast.stmt) -> dict[str, Any]:
 def _default(node: ast.expr) -> Any:
     """Give a value in the form that a stored result gives it back: a tuple becomes a list."""
     try:
-        return json.loads(json.dumps(ast.literal_eval(node), allow_nan=False))
+        return as_json(ast.literal_eval(node))
     except (ValueError, TypeError):
         return Computed(ast.unparse(node))
 
 
 def like(default: Any, value: Any) -> Any:
     """Give a value, as it was typed on the command line or in a sweep file, the type of its default."""
-    if hasattr(value, "tolist"):  # one of NumPy's
-        value = value.tolist()
     if isinstance(value, str) and type(default) is not str:
         value = _from_text(default, value.strip())
+    value = as_json(value)
     if value is None:
         return None
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         defaults = default if isinstance(default, dict) else {}
         return {key: like(defaults.get(key), item) for key, item in value.items()}
-    if isinstance(default, list) or isinstance(value, list | tuple):
+    if isinstance(default, list) or isinstance(value, list):
         has_one_type = isinstance(default, list) and len(set(map(type, default))) == 1
         return [like(default[0] if has_one_type else None, item) for item in as_list(value)]
-    if not isinstance(value, str | int | float):
-        raise InputError(f"a notebook takes numbers, text, lists and mappings, not {type(value).__name__}")
     return value
 
 

@@ -14,7 +14,7 @@ from ..device.devices import resolve
 from ..experiments.definition import Experiment, Parameters
 from ..experiments.methods import method_name
 from ..model.errors import InputError
-from ..model.schema import Kind, as_list, kind_of
+from ..model.schema import as_list, holds_sizes
 from ..model.sizes import exact_size
 from ..plots import markup
 from .controls import Line, Remark, labelled
@@ -24,7 +24,7 @@ def typed(parameters: Parameters, only_changed: bool = False) -> dict[str, str]:
     """Write each parameter as a person would type it."""
     texts = {}
     for name, value in parameters.model_dump(exclude_defaults=only_changed).items():
-        write: Any = exact_size if kind_of(type(parameters).model_fields[name]) is Kind.SIZE else str
+        write: Any = exact_size if holds_sizes(type(parameters).model_fields[name]) else str
         texts[name] = ", ".join(map(write, value if isinstance(value, list) else [value]))
     return texts
 

@@ -31,15 +31,18 @@ def source_of(job: Analysis) -> PageSource:
         raise InputError(f"{job.name} allocates nothing, so it has no pages to show")
 
     def lines_after(event: int) -> list[Row]:
-        rows = job.waste_after(event).by_line() if "line" in labels else []
         return [
-            {"line": row["where"], "blocks": row["blocks"]}
-            | {"stranded_bytes": row["wasted_bytes"], "in_gaps_bytes": row["pinned_bytes"]}
-            for row in rows
+            {
+                "line": row["where"],
+                "blocks": row["blocks"],
+                "stranded_bytes": row["wasted_bytes"],
+                "in_gaps_bytes": row["pinned_bytes"],
+            }
+            for row in job.waste_after(event).by_line()
         ]
 
     notes, last = list(job.assumptions), len(job.trace) - 1
-    first_event = last if job.requested[last] and not job.source.snapshot else job.peak_event
+    first_event = last if job.requested[last] and not job.snapshot else job.peak_event
     if job.failure:
         failed = job.failure[0]
         first_event = max(failed.event - 1, 0)  # the last before it: what is freed later could not have served it
@@ -49,7 +52,7 @@ def source_of(job: Analysis) -> PageSource:
     if any(job.trace.streams) or any(job.trace.pools):
         notes.append("A gap or a cached page serves only its own stream, or its own private pool (a CUDA graph's).")
     labels = {"block": list(map(str, job.trace.ids))}
-    if any(job.trace.where):
+    if job.source.has_lines:
         labels["line"] = job.trace.where
     page_bytes = min(rules.page_bytes for rules in job.played.rules.values())
     return PageSource(
