@@ -59,7 +59,7 @@ def test_a_failed_run_hides_no_figure_and_leaves_a_gap_where_there_is_none(tmp_p
     curve = gpumemlab.curves(tmp_path)["mine"]
     assert list(curve.table.status) == ["ok", "failed", "ok"]
     first, gap, last = lines(curve.plot())[0][0]
-    assert (first, last) == (11, 32) and math.isnan(gap) and "1 of 3 runs" in repr(curve)
+    assert (first, last) == (11, 32) and math.isnan(gap) and "not drawn: 1 run" in repr(curve)
 
 
 def test_an_edited_notebook_has_a_curve_of_its_own(tmp_path):

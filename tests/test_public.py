@@ -14,7 +14,7 @@ SOURCE = "/data/someone/in.csv"
 
 
 def published(site):
-    return b"".join(path.read_bytes() for path in site.index.parent.rglob("*") if path.is_file()).decode(
+    return b"".join(path.read_bytes() for path in site.report.parent.rglob("*") if path.is_file()).decode(
         errors="ignore"
     )
 
@@ -102,7 +102,7 @@ def test_no_file_of_a_site_has_a_folder_or_a_secret(tmp_path, monkeypatch):
     save(tmp_path, **fields)
     site = build_site([tmp_path])
     assert "in.csv" in published(site) and "someone" not in published(site) and TOKEN not in published(site)
-    assert published(build_site([site.index.parent])) == published(site)
+    assert published(build_site([site.report.parent])) == published(site)
 
 
 @pytest.mark.parametrize("fields", [{"error": "KeyError", "cell": 3}, {"format_version": 2}])

@@ -69,18 +69,18 @@ def site(results, tmp_path_factory):
 
 
 def test_the_front_page_opens_with_sentences_and_two_plots(site):
-    front = site.index.read_text(encoding="utf-8")
+    front = site.report.read_text(encoding="utf-8")
     opening = front[: front.index("<h2>Sweep")]
     assert opening.count("<img") >= 2 and "<table" not in opening and re.search("400 B[^<]*512 B", opening)
     assert "<mark>1 MiB</mark>" in front and "<mark>2 MiB</mark>" not in front
-    assert words(site.index).partition(" GPUs Z, the measured one measured")[1]
+    assert words(site.report).partition(" GPUs Z, the measured one measured")[1]
 
 
 def test_a_site_is_fit_to_publish(results, site):
     assert (site.runs, site.curves, site.damaged) == (24, ["mine"], [])
-    assert_whole(site.index.parent)
-    assert_nowhere(site.index.parent, "secret-folder", results)
-    assert not any(b"<script" in content for name, content in files(site.index.parent).items() if ".html" in name)
+    assert_whole(site.report.parent)
+    assert_nowhere(site.report.parent, "secret-folder", results)
+    assert not any(b"<script" in content for name, content in files(site.report.parent).items() if ".html" in name)
 
 
 def test_one_file_can_be_mailed(site, results, tmp_path):
@@ -96,17 +96,17 @@ def test_the_site_has_the_curve_that_python_gives(site, results):
     import pandas
 
     curve = gpumemlab.curves(results)["mine"]
-    (table,) = site.index.parent.glob("curves/*/curve.csv")
+    (table,) = site.report.parent.glob("curves/*/curve.csv")
     assert list(pandas.read_csv(table).cost_bytes.dropna()) == list(curve.table.cost_bytes.dropna())
-    assert curve.plot().png() in files(site.index.parent / "plots").values()
-    assert "size 64 KiB · count 10 · seed 7 cost 640 KiB" in words(site.index)
+    assert curve.plot().png() in files(site.report.parent / "plots").values()
+    assert "size 64 KiB · count 10 · seed 7 cost 640 KiB" in words(site.report)
 
 
 @needs_browser
 def test_a_site_loads_only_itself_fits_a_phone_and_follows_dark_mode(site):
     from playwright.sync_api import sync_playwright
 
-    folder, asked = site.index.parent, []
+    folder, asked = site.report.parent, []
     one_run = next(folder.glob("runs/*/sweep.csv")).with_name("index.html")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM)
@@ -138,7 +138,7 @@ def test_failed_runs_hide_no_good_one(tmp_path):
     save(tmp_path, findings={"cost_bytes": 1024}, summary=["It costs 1 KiB."], parameters={"n": 1})
     for n in 1, 2:
         save(tmp_path, status="failed", reason="timed out", parameters={"n": n}, started="2999")
-    site = build_site([tmp_path]).index.parent
+    site = build_site([tmp_path]).report.parent
     (gpu_page,) = site.glob("gpus/*/index.html")
     assert "failed: 2 It costs 1 KiB." in words(gpu_page)
 
@@ -148,21 +148,21 @@ def test_new_profiles_of_one_file_name_are_two_gpus(tmp_path):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "profile.json").write_text(H100.model_copy(update={"context_bytes": context}).to_json())
         gpumemlab.multi_gpu(f"sim:{tmp_path / folder}", out=tmp_path / "results")
-    assert len(list(build_site([tmp_path / "results"]).index.parent.glob("gpus/*"))) == 2
+    assert len(list(build_site([tmp_path / "results"]).report.parent.glob("gpus/*"))) == 2
 
 
 def test_only_a_whole_profile_is_offered_as_a_stand_in(tmp_path):
     save(tmp_path, profile=H100.model_copy(update={"heap": None}))
-    assert "partial profile , with no figures for the device heap" in words(build_site([tmp_path]).index)
+    assert "partial profile , with no figures for the device heap" in words(build_site([tmp_path]).report)
     assert "stands in" not in words(tmp_path / "report/index.html")
     save(tmp_path, profile=H100, started="2000")
-    assert "stands in" in words(build_site([tmp_path]).index)
+    assert "stands in" in words(build_site([tmp_path]).report)
 
 
 @pytest.mark.parametrize("fields", [{"status": "partial", "reason": "busy"}, {"skipped": {"filling": "busy"}}])
 def test_a_run_with_a_skipped_step_is_not_a_plain_ok(tmp_path, fields):
     save(tmp_path, findings={"x": 1}, **fields)
-    site = build_site([tmp_path]).index.parent
+    site = build_site([tmp_path]).report.parent
     assert_nowhere(site, 'class="tag ok"')
     assert "x 1" in words(site / "index.html")
 
@@ -180,7 +180,7 @@ def test_no_path_or_worker_is_published_and_labels_stay_whole(tmp_path):
     site = build_site([results], tmp_path / "site")
     assert_nowhere(tmp_path / "site", "lovelace", "grace", "node17", "kernel-x", "hopper")
     assert all(
-        text in words(site.index) for text in (label, "timed out", "1 / 2 of a/b", "OSError", "data.csv", "damaged: 1")
+        text in words(site.report) for text in (label, "timed out", "1 / 2 of a/b", "OSError", "data.csv", "damaged: 1")
     )
     assert "hopper" in site.damaged[0]
 
@@ -189,7 +189,7 @@ def test_a_neighbours_process_id_is_not_published(tmp_path):
     save(
         tmp_path, status="skipped", reason="another process uses it (process id 424242, 7); try later", format_version=1
     )
-    site = build_site([tmp_path]).index.parent
+    site = build_site([tmp_path]).report.parent
     published = "".join(path.read_text(encoding="utf-8") for path in site.glob("runs/*/*"))
     assert "another process uses it; try later" in published and "424242" not in published
 
@@ -300,7 +300,7 @@ def test_a_table_resaved_by_a_spreadsheet_reads_as_before(tmp_path, content):
     (table,) = tmp_path.glob("*/t.csv")
     clean = table.read_bytes()
     table.write_bytes(content)
-    (published,) = build_site([tmp_path]).index.parent.glob("runs/*/t.csv")
+    (published,) = build_site([tmp_path]).report.parent.glob("runs/*/t.csv")
     assert published.read_bytes() == clean and table.read_bytes() == content
 
 
@@ -349,7 +349,7 @@ def test_a_format_1_site_is_rebuilt_and_added_to(tmp_path):
     site = shutil.copytree(DATA / "format-1-site", tmp_path / "site")
     old = files(site)
     rebuilt = build_site([site])
-    assert (rebuilt.runs, rebuilt.damaged) == (4, []) and "29.31 MiB" in words(rebuilt.index)
+    assert (rebuilt.runs, rebuilt.damaged) == (4, []) and "29.31 MiB" in words(rebuilt.report)
     for name, content in old.items():
         if name.endswith("result.json") and b"launch-cost" not in content:  # of which a finding has a new name
             assert json.loads((site / name).read_bytes()).items() >= json.loads(content).items()
@@ -372,7 +372,7 @@ def test_one_run_of_a_sweep_is_not_its_finding(tmp_path):
         for n in 1, 2:
             save(tmp_path, gpu=gpu, parameters={"n": n}, findings={"x": n}, summary=[f"Only at {n}."], key=f"{gpu}{n}")
         site = build_site([tmp_path])
-        assert "x rises with n" in words(site.index) and "Only at" not in words(site.index) + words(site.standalone)
+        assert "x rises with n" in words(site.report) and "Only at" not in words(site.report) + words(site.standalone)
 
 
 def test_repeats_are_told_by_their_median(tmp_path):
@@ -387,19 +387,19 @@ def test_dropping_a_run_keeps_the_other_plots(results, tmp_path):
     for result in results.glob("*/result.json"):
         if json.loads(result.read_bytes())["device"] == "sim:gtx690-sli":
             shutil.copytree(result.parent, tmp_path / result.parent.name)
-    plots = build_site([tmp_path]).index.read_text().count("<img")
+    plots = build_site([tmp_path]).report.read_text().count("<img")
     (dropped,) = tmp_path.glob("fragmentation-*")
-    left = build_site([tmp_path], drop=[str(dropped)]).index.read_text().count("<img")
+    left = build_site([tmp_path], drop=[str(dropped)]).report.read_text().count("<img")
     assert left == plots - len(list(dropped.glob("*.png"))) > 0
 
 
 def test_a_run_of_another_version_says_so(tmp_path):
     shutil.copytree(DATA / "format-1-site", tmp_path / "site")
-    page = words(build_site([tmp_path / "site"]).index)
+    page = words(build_site([tmp_path / "site"]).report)
     assert "gpumemlab 0.1.0" in page and "allocatable after options" in page
 
 
 def test_a_name_in_any_script_is_linked(tmp_path):
     save(tmp_path, "实验", tables={"表": ROWS})
-    (page,) = build_site([tmp_path]).index.parent.glob("runs/*/index.html")
+    (page,) = build_site([tmp_path]).report.parent.glob("runs/*/index.html")
     assert f'href="{quote("表")}.csv"' in page.read_text(encoding="utf-8")

@@ -15,7 +15,6 @@ INK = "#222222"
 INDIGO = "#332288"
 WINE = "#882255"
 OLIVE = "#999933"
-TEAL = "#44aa99"
 PALE = "#e8e8e8"
 
 SERIES = [BLUE, ORANGE, GREEN, PINK, RED, SKY, INK, GREY, YELLOW]
@@ -32,13 +31,11 @@ ALLOCATOR_COLOURS = {
     "torch-expandable": INDIGO,
     "rmm-pool": WINE,
 }
+BESIDE_ALLOCATORS = [INK, "#44aa99", GREY, "#ddcc77", "#aa4499", "#117733"]  # the colours that none of them has
 
 
 def colours_for(names: Iterable[str]) -> dict[str, str]:
-    """A colour for each name. Our allocators keep their own; any other name takes one that none of them has here."""
-    names = list(dict.fromkeys(names))
-    taken = {ALLOCATOR_COLOURS.get(name) for name in names}
-    has_allocators = not ALLOCATOR_COLOURS.keys().isdisjoint(names)
-    choices = [INK, TEAL, GREY, *SERIES] if has_allocators else SERIES
-    spare = cycle(colour for colour in dict.fromkeys(choices) if colour not in taken)
+    """A colour for each name. Our allocators keep their own; any other name takes a spare one."""
+    names = dict.fromkeys(names)
+    spare = cycle(SERIES if ALLOCATOR_COLOURS.keys().isdisjoint(names) else BESIDE_ALLOCATORS)
     return {name: ALLOCATOR_COLOURS.get(name) or next(spare) for name in names}

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..model.sizes import exact_size, format_size
-from .colours import GREY, PALE, RED, SERIES
-from .text import Table, cell, counted, heading, percent
+from .colours import BLUE, GREEN, GREY, INK, ORANGE, PALE, PINK, RED, SKY, YELLOW
+from .text import Table, cell, counted, heading
 
 if TYPE_CHECKING:
     import jinja2
 
 TEMPLATES = Path(__file__).parent / "templates"
+PART_COLOURS = BLUE, ORANGE, GREEN, PINK, SKY, INK, YELLOW
 FIXED_COLOURS = {"free": PALE, "left": PALE, "unexplained": GREY, "reserve": GREY, "short": RED}
 
 
@@ -46,7 +47,7 @@ def _environment() -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.globals.update(cell=cell, heading=heading, counted=counted)
-    environment.filters.update(size=format_size, exact_size=exact_size, percent=percent)
+    environment.filters.update(size=format_size, exact_size=exact_size)
     return environment
 
 
@@ -78,11 +79,6 @@ def table(table: Table) -> Html:
 
 def bar(parts: Mapping[str, int], title: str = "", scale: int = 0) -> Html:
     """One stacked bar and its key. `scale` is the size that fills the width; by default the parts do."""
-    spare_colours = cycle(colour for colour in SERIES if colour not in FIXED_COLOURS.values())
-    boxes = []
-    for name, size in parts.items():
-        colour = FIXED_COLOURS.get(name) or next(spare_colours)
-        if size > 0:
-            boxes.append({"name": name, "size": size, "colour": colour})
-    shown_bytes = sum(size for size in parts.values() if size > 0)
-    return render("bar", boxes=boxes, title=title, scale=scale or shown_bytes)
+    colours = dict(zip(parts, cycle(PART_COLOURS))) | FIXED_COLOURS
+    shown = {name: size for name, size in parts.items() if size > 0}
+    return render("bar", parts=shown, colours=colours, title=title, scale=scale or sum(shown.values()))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from ..model.sizes import exact_size, format_size
@@ -16,7 +18,7 @@ Row = dict[str, Any]
 
 def counted(count: int, noun: str) -> str:
     """A count with its noun: `1 block`, `1,200 blocks`."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def percent(share: float) -> str:
@@ -34,19 +36,22 @@ def duration(seconds: float) -> str:
     return f"{cell('', seconds / scale)} {unit}"
 
 
+@cache
 def heading(column: str) -> str:
     """The words of a column's name, without its unit."""
     return re.sub(r"_bytes\b", "", column).replace("_", " ")
 
 
+@cache
 def is_size(name: str) -> bool:
     """Whether a column or finding is in bytes. A nested one may go on: `cost_bytes.malloc`."""
     return bool(re.search(r"_bytes\b", name))
 
 
+@cache
 def is_share(name: str) -> bool:
     """Whether a column or finding is a share of 1: `share`, `share_of_peak`, `usable_share`."""
-    return "share" in name.replace(".", "_").split("_")
+    return "share" in re.split("[._]", name)
 
 
 def cell(column: str, value: Any, exact: bool = False) -> str:
@@ -65,7 +70,14 @@ def cell(column: str, value: Any, exact: bool = False) -> str:
         return duration(value)
     if is_share(column):
         return percent(value)
-    return f"{value:.3g}" if isinstance(value, float) and abs(value) < 100 else f"{value:,.0f}"
+    return f"{value:.3g}" if abs(value) < 100 else f"{value:,.0f}"
+
+
+def unrounded(column: str, value: Any) -> str:
+    """A value with all its digits, so that no two look the same."""
+    if type(value) is not int:
+        return str(value)
+    return exact_size(value) if is_size(column) else f"{value:,}"
 
 
 @dataclass(frozen=True)
@@ -82,9 +94,11 @@ class Table:
     @property
     def columns(self) -> dict[str, str]:
         """The side on which each column lines up: text on the left, figures on the right."""
-        names = dict.fromkeys(name for row in self.rows[: self.most] for name in row)
-        with_text = {name for row in self.rows[: self.most] for name in row if isinstance(row[name], str)}
-        return {name: "left" if name in with_text else "right" for name in names}
+        sides: dict[str, str] = {}
+        for row in self.rows[: self.most]:
+            for name, value in row.items():
+                sides[name] = "left" if isinstance(value, str) else sides.get(name, "right")
+        return sides
 
     @property
     def cells(self) -> list[list[str]]:
@@ -94,8 +108,8 @@ class Table:
     @property
     def footer(self) -> list[str]:
         left_out = len(self.rows) - self.most
-        lines = [f"… and {left_out:,} more"] if left_out > 0 else []
-        return [*lines, self.note] if self.note else lines
+        more = f"… and {left_out:,} more" if left_out > 0 else ""
+        return list(filter(None, [more, self.note]))
 
     def __str__(self) -> str:
         if not self.rows:
@@ -104,6 +118,5 @@ class Table:
 
         names = [heading(name) for name in self.columns] if self.header else []
         grid = tabulate(self.cells, names, "plain", disable_numparse=True, colalign=list(self.columns.values()))
-        indent = "  " if self.title else ""
-        lines = [indent + line.rstrip() for line in grid.splitlines()]
-        return "\n".join(filter(None, [self.title, *lines, *self.footer]))
+        grid = textwrap.indent(grid, "  " if self.title else "")
+        return "\n".join(filter(None, [self.title, grid, *self.footer]))

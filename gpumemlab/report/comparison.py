@@ -11,7 +11,7 @@ from ..model.profile import BUILT_IN, Profile
 from ..model.reading import read_bytes
 from ..model.sizes import MiB
 from ..plots.answer import Answer, Row, Table
-from ..plots.text import cell, counted
+from ..plots.text import counted, unrounded
 from ..results.results import RECORD, dropped_runs, is_site, read_all
 from .gpus import Gpu, group_by_gpu
 from .pairs import TOLERANCES, Pair
@@ -25,7 +25,7 @@ def compare(a: str | Path, b: str | Path) -> Comparison:
 
 
 class Comparison(Answer):
-    tolerances = tuple(tolerance.statement for tolerance in TOLERANCES)
+    tolerances = tuple(TOLERANCES)
 
     def __init__(self, side_a: list[Gpu], side_b: list[Gpu]) -> None:
         self.pairs = _pair_up(side_a, side_b)
@@ -42,8 +42,7 @@ class Comparison(Answer):
         self.drift = bool(self.differences)
         self.passed = all(pair.outcome == "steady" for pair in self.pairs)
 
-        notes = Counter(note for pair in self.pairs for note in pair.notes).items()
-        self.notes = [f"On {counted(gpus, 'GPU')}: {note}" if self._is_fleet else note for note, gpus in notes]
+        self.notes = list(dict.fromkeys(note for pair in self.pairs for note in pair.notes))
         paired = {gpu for pair in self.pairs for gpu in (pair.a, pair.b)}
         for side, gpus in ("A", side_a), ("B", side_b):
             unpaired = [f"Not compared: only {side} has {gpu.name}." for gpu in gpus if gpu not in paired]
@@ -64,8 +63,9 @@ class Comparison(Answer):
         ]
 
     def tables(self) -> list[Table]:
-        moved = Table([_readable(row) for row in self.differences], "What moved", most=MOST_ROWS)
-        return [moved, Table(self.gpus if self._is_fleet else [], "GPUs", most=MOST_ROWS)]
+        moved = [row | {side: unrounded(row["name"], row[side]) for side in ("a", "b")} for row in self.differences]
+        gpus = self.gpus if self._is_fleet else []
+        return [Table(moved, "What moved", most=MOST_ROWS), Table(gpus, "GPUs", most=MOST_ROWS)]
 
     def caveats(self) -> list[str]:
         return [*self.notes, "Figures that vary from run to run have a tolerance, which --json gives."]
@@ -73,14 +73,6 @@ class Comparison(Answer):
     def to_dict(self) -> dict[str, Any]:
         shown = ("differences", "notes", "compared", "drift", "passed", "tolerances", "gpus")
         return {name: getattr(self, name) for name in shown} | super().to_dict()
-
-
-def _readable(difference: Row) -> Row:
-    """Give both figures in their unit, with all their digits where they would look the same."""
-    texts = {side: cell(difference["name"], difference[side], exact=True) for side in ("a", "b")}
-    if texts["a"] == texts["b"]:
-        texts = {side: repr(difference[side]) for side in texts}
-    return difference | texts
 
 
 def _pair_up(side_a: list[Gpu], side_b: list[Gpu]) -> list[Pair]:

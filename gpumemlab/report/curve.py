@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..model.errors import InputError, unknown
 from ..plots import markup
 from ..plots.answer import Answer, Row, Table
+from ..plots.colours import ALLOCATOR_COLOURS
 from ..plots.text import counted, heading
 from ..results.loading import readable_results
 from ..results.results import with_whole_numbers
-from .charts import Axis, Chart
+from .charts import Axis, Chart, as_number
 from .drawing import MOST_PANELS, draw
 from .gpus import group_by_gpu
-from .studies import Run, Study, finding_name, part_of, studies_of
+from .studies import Run, Study, finding_name, studies_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
     from ..plots.style import Picture
 
 MOST_CHARTS = 16
+UNITS = ("_bytes", "share", "seconds")
+Quantities = dict[str, dict[str, str]]  # the findings that measure each, with what each is about, such as an allocator
 
 
 class Curve(Answer):
@@ -31,35 +35,35 @@ class Curve(Answer):
     def __init__(self, study: Study) -> None:
         self.study = study
         self.axes = study.axes
-        self.findings = list(study.quantities)
         self.repeats = max(len(run.repeats) for run in study.best)
-        self._axes = [Axis(study, name) for name in study.axes]
-        self._swept = [axis for axis in self._axes if axis.swept]
-        self.runs = sorted(study.best, key=lambda run: [axis.place[run] for axis in self._axes])
+        self.runs = sorted(study.best, key=lambda run: [(as_number(value), value) for value in run.setting])
+        self.findings = dict.fromkeys(name for run in study.best for name in run.findings)
+        self._axes = {name: Axis(name, self.axes, self.runs) for name in self.axes}
+        self._quantities = _by_quantity(self.findings)
 
-        drawable = self._charts(study.quantities.values(), self._swept)
+        drawable = self._charts(self._quantities, self._axes.values())
         self._telling = [chart for chart in drawable if not chart.is_constant] or drawable
         self._constant = {chart.quantity for chart in drawable} - {chart.quantity for chart in self._telling}
         self.charts = self._telling[:MOST_CHARTS]
 
-    def _charts(self, quantities: Iterable[str], axes: list[Axis]) -> list[Chart]:
-        """Make the charts that have something to draw, with those that move first.
+    def _charts(self, quantities: Quantities, axes: Collection[Axis]) -> list[Chart]:
+        """Make the charts that have something to draw, with those that move first and the constant ones last.
 
         Beside an axis of numbers, an axis of words gives lines to compare, and no charts of its own.
         """
-        axes = [axis for axis in axes if axis.numeric] or axes
-        charts = (Chart(quantity, axis, self._axes) for quantity in dict.fromkeys(quantities) for axis in axes)
-        return sorted((chart for chart in charts if chart.is_drawable), key=lambda chart: not chart.trends)
+        axes = [axis for axis in axes if axis.swept and axis.numeric] or axes
+        charts = (Chart(*quantity, axis, self._axes.values()) for quantity in quantities.items() for axis in axes)
+        return sorted(
+            (chart for chart in charts if chart.has_a_line), key=lambda chart: (not chart.moves, chart.is_constant)
+        )
 
     def introduction(self) -> str:
-        sizes = [
-            f"{heading(axis.name)} ({len(axis.places or axis.labels)} values)" for axis in self._swept or self._axes
-        ]
+        varied = list(map(heading, self.axes))
         if self.repeats > 1:
-            sizes.append(f"{self.repeats} repeats")
-        drawn = {line.gpu for chart in self.charts for line in chart.lines} or {run.gpu for run in self.runs}
+            varied.append(f"{self.repeats} repeats")
+        drawn = {gpu for chart in self.charts for gpu in chart.lines} or {run.gpu for run in self.runs}
         origins = " and ".join(sorted({gpu.origin for gpu in drawn}))
-        return f"{self.study.name} over {' × '.join(sizes)}, on {counted(len(drawn), f'{origins} GPU')}."
+        return f"{self.study.name} over {' × '.join(varied)}, on {counted(len(drawn), f'{origins} GPU')}."
 
     def verdict(self) -> list[str]:
         return [self.introduction(), *(f"{chart.title}." for chart in self.charts)]
@@ -68,7 +72,7 @@ class Curve(Answer):
         return markup.joined(*(draw(chart).html() for chart in self.charts))
 
     def tables(self) -> list[Table]:
-        return [Table(self.rows())]
+        return [Table(self.rows)]
 
     def caveats(self) -> list[str]:
         """Say what the plots leave out."""
@@ -80,11 +84,11 @@ class Curve(Answer):
             lines.append("There is no line to draw: no two runs with a numeric finding differ in one parameter alone.")
         if len(self._telling) > MOST_CHARTS:
             lines.append(f"Only {MOST_CHARTS} of {len(self._telling)} plots are drawn; the table has every figure.")
-        records = [record for run in self.runs for record in run.repeats]
-        if missing := sum(not record.has_findings for record in records):
-            lines.append(f"Failed or skipped, and so not drawn: {missing:,} of {counted(len(records), 'run')}.")
+        if missing := sum(len(run.repeats) - run.good_repeats for run in self.runs):
+            lines.append(f"Failed or skipped, and so not drawn: {counted(missing, 'run')}.")
         return lines
 
+    @property
     def rows(self) -> list[Row]:
         return [self._row(run) for run in self.runs]
 
@@ -115,21 +119,35 @@ class Curve(Answer):
         For findings nested by allocator, `"waste"` gives a line for each allocator, and `"torch.waste"` just the one.
         The ending `_bytes` may be left out.
         """
-        finding = next((name for name in self.study.quantities.values() if heading(name) == finding), finding)
-        if finding and all(part_of(name, finding) is None for name in self.findings):
-            raise unknown("finding", finding, self.findings)
         if axis and axis not in self.axes:
             raise unknown("axis", axis, self.axes)
-        quantities = [finding] if finding else [chart.quantity for chart in self.charts]
-        charts = self._charts(quantities, [each for each in self._swept if axis in (None, each.name)])
+        quantities = self._named(finding) if finding else self._quantities
+        charts = self._charts(quantities, [self._axes[axis]] if axis else self._axes.values())
         if not charts:
             raise InputError(
                 "there is no line to draw: it needs a numeric finding, and runs that differ in one axis alone"
             )
         return draw(charts[0], max(panels, 1))
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"summary": self.sentences(), "axes": self.axes, "rows": self.rows()}
+    def _named(self, finding: str) -> Quantities:
+        known = {name: {name: ""} for name in self.findings} | self._quantities
+        for name in finding, f"{finding}_bytes":
+            if name in known:
+                return {name: known[name]}
+        raise unknown("finding", finding, known)
+
+
+def _by_quantity(findings: Collection[str]) -> Quantities:
+    """Group findings by what they measure: `waste`, whether that is nested as `malloc.waste` or as `waste.malloc`."""
+    names = {name: name.rpartition(".") for name in findings}
+    nests_allocators = {outer for outer, _, inner in names.values() if outer and inner in ALLOCATOR_COLOURS}
+    quantities: Quantities = defaultdict(dict)
+    for name, (outer, _, inner) in names.items():
+        if outer in nests_allocators or outer.endswith(UNITS):
+            quantities[outer][name] = inner
+        else:
+            quantities[inner][name] = outer
+    return quantities
 
 
 def curves_of(studies: list[Study]) -> dict[Study, Curve]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import textwrap
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from ..plots.colours import INK, PALE, colours_for
+from ..plots.colours import PALE, colours_for
 from ..plots.marks import MARKERS, byte_axis, wrap_title
 from ..plots.text import cell, heading, is_share, is_size
-from .charts import Axis, Chart, Line, Point
-from .gpus import Gpu, grouped, joint_name
-from .studies import finding_name
+from ..results.results import grouped
+from .charts import Axis, Chart, Line, Point, listed
+from .gpus import Gpu, joint_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,130 +20,127 @@ if TYPE_CHECKING:
     from ..plots.style import Picture
 
 WIDTH, PANEL_HEIGHT, MARGINS_HEIGHT, TEXT_LINE_HEIGHT = 5.2, 1.5, 2.6, 0.19  # in inches
-TITLE_COLUMNS, SMALL_COLUMNS, TICK_COLUMNS = 48, 52, 24
 MOST_PANELS = 6
 MOST_TICKS = 12
 MOST_SEPARATE_GPUS = 4  # beyond this, GPUs with the same figures share a line
 LOG_RATIO = 32  # figures that lie further apart get a logarithmic scale
 MISSING = Point(math.nan, math.nan, math.nan)  # which breaks the line
+Panel = dict[str, tuple[Gpu, Line]]  # by the line's label
 
 
 def draw(chart: Chart, most_panels: int = MOST_PANELS) -> Picture:
     from ..plots.style import Picture
 
-    every_panel = list(_panels(chart).items())
-    panels = dict(every_panel[:most_panels])
-    colours = colours_for(label for lines in panels.values() for label in lines)
-    labels = [_wrapped(label) for label in colours]
-    notes = _notes(
-        chart, f"the first {len(panels)} of {len(every_panel)} panels" if len(panels) < len(every_panel) else ""
-    )
+    panels = list(_panels(chart).items())
+    run = chart.axis.swept[0]
+    notes = listed(run.study.name, run.described(name for name in run.values if name not in run.study.axes))
+    if run.good_repeats > 1:
+        notes += " · median and range of the repeats"
+    if len(panels) > most_panels:
+        notes += f" · the first {most_panels} of {len(panels)} panels"
+        del panels[most_panels:]
+    styles = _styles([label for _, lines in panels for label in lines])
 
-    picture = Picture("", len(panels))
-    text_lines = len("\n".join([notes, *labels]).splitlines())
-    picture.set_size_inches(WIDTH, MARGINS_HEIGHT + PANEL_HEIGHT * len(panels) + TEXT_LINE_HEIGHT * text_lines)
-    picture.suptitle(wrap_title(chart.title, TITLE_COLUMNS), x=0.02, ha="left", size=11, weight="bold", color=INK)
+    picture = Picture("", len(panels), sharey=True)
     handles = {}
-    for ax, (title, lines) in zip(picture.axes, panels.items(), strict=True):
-        for label, line in lines.items():
-            handles[label] = _draw_line(ax, chart, line, _style(label, colours))
-        ax.set_title(_wrapped(title), loc="left", fontsize=9.5)
+    for ax, (title, lines) in zip(picture.axes, panels, strict=True):
+        for label, (gpu, line) in lines.items():
+            handles[_wrapped(label)] = _draw_line(ax, chart.axis, gpu, line, styles[label])
+        ax.set_title(_wrapped(title), loc="left", fontsize=9.5, y=1)
         ax.grid(axis="y", color=PALE)
-        _x_scale(ax, chart.axis)
-        _y_scale(ax, chart)
-        ax.label_outer()
-    picture.supylabel(finding_name(chart.quantity), fontsize=10)
-    legend_style = {"frameon": False, "fontsize": 9, "title_fontsize": 8, "alignment": "left", "handlelength": 3}
-    picture.legend(handles.values(), labels, title=notes, loc="outside lower left", **legend_style)
+        _space_evenly(ax, list(chart.axis.places.values()))
+    _label_x(ax, chart.axis)  # of the lowest panel
+    _y_scale(ax, chart)  # which the panels share
+
+    picture.suptitle(wrap_title(chart.title, columns=48), x=0.02, ha="left", size=11, weight="bold")
+    notes = _wrapped(notes)
+    picture.legend(
+        handles.values(),
+        handles,
+        title=notes,
+        loc="outside lower left",
+        alignment="left",
+        frameon=False,
+        fontsize=9,
+        title_fontsize=8,
+        handlelength=3,
+    )
+    text_lines = len("\n".join([notes, *handles]).splitlines())
+    picture.set_size_inches(WIDTH, MARGINS_HEIGHT + PANEL_HEIGHT * len(panels) + TEXT_LINE_HEIGHT * text_lines)
     return picture
 
 
-def _panels(chart: Chart) -> dict[str, dict[str, Line]]:
-    """Sort the lines by their panel's title and their label. Allocators are compared in a panel for each GPU."""
-    names = _gpu_names(chart)
-    compares_series = len({line.series for line in chart.lines}) > 1
-    panels: dict[str, dict[str, Line]] = {}
-    for line in chart.lines:
-        if line.gpu in names:
-            label, subject = names[line.gpu], line.series
-            if compares_series:
-                label, subject = subject, label
-            panels.setdefault(_listed(subject, line.setting), {})[label or chart.quantity] = line
+def _panels(chart: Chart) -> dict[str, Panel]:
+    """Sort the lines into panels, by title. A panel compares one GPU's series, or with one series the GPUs."""
+    is_fleet = len(chart.lines) > MOST_SEPARATE_GPUS
+    alike = grouped(chart.lines, lambda gpu: (gpu.origin, repr(chart.lines[gpu])) if is_fleet else gpu)
+    panels: dict[str, Panel] = defaultdict(dict)
+    for gpu, *others in alike.values():
+        name = f"{joint_name([gpu, *others])} ({gpu.origin})"
+        for (series, setting), line in chart.lines[gpu].items():
+            if len(chart.trends) > 1:
+                panels[listed(name, setting)][series or chart.quantity] = gpu, line
+            else:
+                panels[listed(series, setting)][name] = gpu, line
     return panels
 
 
-def _gpu_names(chart: Chart) -> dict[Gpu, str]:
-    """Name the GPUs to draw. In a fleet, one stands for all that have the same figures."""
-    lines_of = grouped(chart.lines, lambda line: line.gpu)
-
-    def figures(gpu: Gpu) -> str:
-        points = [(line.series, line.setting, sorted(chart.lines[line].items())) for line in lines_of[gpu]]
-        return f"{gpu.origin} {points}"
-
-    is_fleet = len(lines_of) > MOST_SEPARATE_GPUS
-    groups = grouped(lines_of, lambda gpu: figures(gpu) if is_fleet else gpu).values()
-    return {alike[0]: f"{joint_name(alike)} ({alike[0].origin})" for alike in groups}
-
-
-def _notes(chart: Chart, left_out: str) -> str:
-    """Say what all the runs share, and what is left out."""
-    run = chart.axis.swept[0]
-    varying = [axis.name for axis in (chart.axis, *chart.others)]
-    fixed = run.described(name for name in run.values if name not in varying)
-    bands = "median and range of the repeats" if any(run.good_repeats > 1 for run in chart.axis.swept) else ""
-    series = [f"lines by {heading(axis.name)}" for axis in chart.others if not axis.numeric]
-    return _wrapped(_listed(run.study.name, fixed, left_out, bands, *series))
-
-
-def _listed(*texts: str) -> str:
-    return " · ".join(filter(None, texts))
-
-
 def _wrapped(text: str) -> str:
-    return textwrap.fill(text, SMALL_COLUMNS, max_lines=4)
+    return textwrap.fill(text, width=52, max_lines=4)
 
 
-def _style(label: str, colours: dict[str, str]) -> dict[str, Any]:
+def _styles(labels: list[str]) -> dict[str, dict[str, Any]]:
     """Each line is thinner than the one before and has smaller markers, so that lines that coincide stay visible."""
-    number = list(colours).index(label)
-    weight = 1 - (number + 1) / len(colours)
-    marker = MARKERS[number % len(MARKERS)]
-    return {"color": colours[label], "linewidth": 1.3 + 3.5 * weight, "marker": marker, "markersize": 5 + 10 * weight}
+    colours = colours_for(labels)
+    styles = {}
+    for number, (label, colour) in enumerate(colours.items()):
+        weight = 1 - (number + 1) / len(colours)
+        marker = MARKERS[number % len(MARKERS)]
+        styles[label] = {
+            "color": colour,
+            "marker": marker,
+            "linewidth": 1.3 + 3.5 * weight,
+            "markersize": 5 + 10 * weight,
+        }
+    return styles
 
 
-def _draw_line(ax: Axes, chart: Chart, line: Line, style: dict[str, Any]) -> Any:
-    places = chart.axis.places
-    medians, lows, highs = zip(*(chart.lines[line].get(place, MISSING) for place in places), strict=True)
+def _draw_line(ax: Axes, axis: Axis, gpu: Gpu, line: Line, style: dict[str, Any]) -> Any:
+    places = list(axis.places.values())
+    medians, lows, highs = zip(*(line.get(value, MISSING) for value in axis.places), strict=True)
     if lows != highs:
         ax.vlines(places, lows, highs, color=style["color"], linewidth=1)
-        ax.fill_between(places, lows, highs, color=style["color"], alpha=0.18, linewidth=0, visible=chart.axis.numeric)
+        ax.fill_between(places, lows, highs, color=style["color"], alpha=0.18, linewidth=0, visible=axis.numeric)
     linestyle = "none"  # values that are words have no order, so no line joins them
-    if chart.axis.numeric:
-        linestyle = "--" if line.gpu.origin == "simulated" else "-"
+    if axis.numeric:
+        linestyle = "--" if gpu.origin == "simulated" else "-"
     return ax.plot(places, medians, linestyle=linestyle, fillstyle="none", clip_on=False, **style)[0]
 
 
-def _x_scale(ax: Axes, axis: Axis) -> None:
-    """Space the swept values evenly. That suits steps and doublings alike, and shows 0, or 1 MiB + 1 B beside 1 MiB."""
+def _space_evenly(ax: Axes, places: list[float]) -> None:
+    """Even spaces suit steps and doublings alike, and show 0, or 1 MiB + 1 B beside 1 MiB."""
     from numpy import interp
 
-    places, steps = axis.places, range(len(axis.places))
+    steps = range(len(places))
     ax.set_xscale("function", functions=(lambda x: interp(x, places, steps), lambda x: interp(x, steps, places)))
-    ticks = places[:: math.ceil(len(places) / MOST_TICKS)] if axis.numeric else places
-    ax.set_xticks(ticks, [axis.labels[place][:TICK_COLUMNS] for place in ticks], rotation=30, ha="right")
-    ax.set(xlim=(places[0], places[-1]), xlabel=heading(axis.name))
+    ax.set_xticks([])  # ticks take most of the time of drawing
     ax.spines["left"].set_position(("outward", 10))
 
 
+def _label_x(ax: Axes, axis: Axis) -> None:
+    every = math.ceil(len(axis.places) / MOST_TICKS) if axis.numeric else 1
+    values = list(axis.places)[::every]
+    ax.set_xticks([axis.places[value] for value in values], [value[:24] for value in values], rotation=30, ha="right")
+    ax.set_xlabel(heading(axis.name))
+
+
 def _y_scale(ax: Axes, chart: Chart) -> None:
-    """Give every panel the same scale."""
-    low, high = min(point.low for point in chart.points), max(point.high for point in chart.points)
-    log = low > 0 and high / low >= LOG_RATIO
+    log = 0 < LOG_RATIO * chart.figures[0] <= chart.figures[-1]
     if log:
-        ax.set(yscale="log", ylim=(low / 1.5, high * 1.5))
+        ax.set_yscale("log")
     else:
-        ax.set_ylim(min(0, low * 1.1), max(0, high * 1.1) or 1)
-        ax.locator_params("y", nbins=4, integer=isinstance(high, int))
+        ax.update_datalim([(0, 0)], updatex=False)  # so that the scale reaches zero
+        ax.locator_params("y", nbins=4, integer=isinstance(chart.figures[-1], int))
     ax.minorticks_off()
     if is_size(chart.quantity):
         byte_axis(ax, "y", log=log, ticks=4)

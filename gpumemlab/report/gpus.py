@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from ..model.profile import Profile
 from ..results.files import short_digest
-from ..results.results import Record
-
-Item = TypeVar("Item")
-Key = TypeVar("Key")
+from ..results.results import Record, grouped
 
 
 @dataclass(eq=False)
@@ -37,14 +33,6 @@ class Gpu:
     @property
     def origin(self) -> str:
         return self.records[0].origin
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    """Group items by a key, in the order in which each key first comes."""
-    groups: dict[Key, list[Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def group_by_gpu(records: Iterable[Record]) -> list[Gpu]:

@@ -8,7 +8,7 @@ from collections import Counter
 from fnmatch import fnmatchcase
 from functools import cache
 from textwrap import shorten
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..model.sizes import KiB, MiB
 from ..plots.text import Row
@@ -16,18 +16,16 @@ from ..results.results import flatten
 from .gpus import Gpu
 from .studies import Run, is_number, studies_of
 
-IDENTITY = ("name", "origin", "uuid", "driver")  # these say who was measured
 PEERS = {"devices", "mirrored"}  # a profile has them even where multi-gpu did not run
 BASICS = {"total_bytes", "free_bytes", *PEERS}  # any profile has these, however little was measured
 PLENTY = 20  # so many figures in common are enough, however many more one side has
-NOTE_COLUMNS = 120
 
 # These follow a random trace, the order of ties or the clock, or read as 0 in a profile that did not measure them.
 NOT_COMPARED = ("heap.reserved_slots", "*.check.events", "*.ties", "*.max_error*", "*seconds", "*seconds.*")
 # A library's pool breaks ties by address. That moves its largest gap, and after random frees all that is left in it.
 POOLS = ("*-pool.*", "torch*")
 POOLS_GAPS = ("*-pool.largest_block_bytes", "torch*.largest_block_bytes")
-RANDOM_PATTERNS = (["churn"], ["pinning"])
+RANDOM_PATTERNS = ("churn", "pinning")
 
 LARGEST_BLOCK = ("decreasing-block.largest_block_bytes", "launch-cost.allocatable_bytes", "*withheld_bytes")
 OVERHEADS = (
@@ -43,33 +41,30 @@ OVERHEADS = (
     "launch-cost.options_bytes",
 )
 
-
-class Tolerance(NamedTuple):
-    amount: float
-    statement: str
-    names: tuple[str, ...]  # as patterns
-
-
-TOLERANCES = [  # the first that matches counts
-    Tolerance(16 * MiB, "16 MiB for the context and for free memory", OVERHEADS),
-    Tolerance(512 * KiB, "for the largest block, 512 KiB more than free memory moved", LARGEST_BLOCK),
-    # Each check draws a new trace, on which the order of this pool's ties can move the peak by several pages.
-    Tolerance(0.35, "35 points for the error of cupy-pool's check", ("allocators.cupy-pool.check.peak_error",)),
-    Tolerance(0.05, "5 points for a check's error", ("allocators.*.check.peak_error",)),
-    Tolerance(0.01, "1 point for the share that a sizing strategy uses", ("buffer-sizing.*.share_used",)),
-    Tolerance(2, "2 for its failed attempts", ("buffer-sizing.*.failed_attempts",)),
-]
+# By its statement, each tolerance and the patterns of the names that it is for. The first that matches counts.
+TOLERANCES = {
+    "16 MiB for the context and for free memory": (16 * MiB, OVERHEADS),
+    "for the largest block, 512 KiB more than free memory moved": (512 * KiB, LARGEST_BLOCK),
+    # Each check draws a new trace, and this pool breaks ties by chance. In 6,000 pairs of simulated checks with ties
+    # in random order, 15% differed by over 5 points, and one pair by over 35.
+    "35 points for the error of cupy-pool's check": (0.35, ("allocators.cupy-pool.check.peak_error",)),
+    "5 points for a check's error": (0.05, ("allocators.*.check.peak_error",)),
+    "1 point for the share that a sizing strategy uses": (0.01, ("buffer-sizing.*.share_used",)),
+    "2 for its failed attempts": (2, ("buffer-sizing.*.failed_attempts",)),
+}
 
 
 class Pair:
     """What moved between GPU `a` of one side and GPU `b` of the other."""
 
     def __init__(self, a: Gpu, b: Gpu, paired_by: str) -> None:
-        self.a, self.b, self.paired_by = a, b, paired_by
+        self.a = a
+        self.b = b
+        self.paired_by = paired_by
         studies = studies_of([a, b]) if a.records and b.records else []  # a profile has no findings to compare
         runs = [run for study in studies for run in study.best]
         on_both = {label for label, sides in Counter(map(_label, runs)).items() if sides > 1}
-        blank = on_both & {_label(run) for run in runs if not run.record.has_findings}  # on either side
+        blank = on_both & {_label(run) for run in runs if not run.good_repeats}  # on either side
         in_a, in_b = _figures(a, runs, blank), _figures(b, runs, blank)
 
         self.compared = [name for name in in_a if name in in_b]
@@ -91,20 +86,15 @@ class Pair:
         else:
             self.outcome = "steady" if covers_smaller_side and covers_larger_side and mostly_ran else "cannot tell"
 
-        self.notes = self._identity_notes()  # what is not drift, and what could not be compared
+        self.notes = []  # what is not drift, and what could not be compared
+        for name in "name", "origin", "driver":
+            of_a, of_b = getattr(a.profile, name, None), getattr(b.profile, name, None)
+            if of_a and of_b and of_a != of_b:
+                self.notes.append(f"Not drift: {name} is {of_a} in A and {of_b} in B.")
         self.notes += [f"Not compared: {label}, which failed or was skipped." for label in sorted(blank)]
         for side, names in ("A", only_a), ("B", only_b):
             if names:
-                self.notes.append(f"Not compared, as only {side} has: {shorten(', '.join(names), NOTE_COLUMNS)}")
-
-    def _identity_notes(self) -> list[str]:
-        notes = []
-        for name in IDENTITY:
-            in_a, in_b = getattr(self.a.profile, name, None), getattr(self.b.profile, name, None)
-            is_expected = name == "uuid" and self.paired_by == "model"
-            if in_a and in_b and in_a != in_b and not is_expected:
-                notes.append(f"Not drift: {name} is {in_a} in A and {in_b} in B.")
-        return notes
+                self.notes.append(f"Not compared, as only {side} has: {shorten(', '.join(names), width=120)}")
 
 
 def _label(run: Run) -> str:
@@ -127,7 +117,7 @@ def _profile_figures(gpu: Gpu) -> Row:
     """A default counts as a value, except where its part was not measured."""
     if not gpu.profile:
         return {}
-    left_out = {*IDENTITY, "source", "format_version"}
+    left_out = {"name", "origin", "uuid", "driver", "source", "format_version"}
     if gpu.profile.withheld_bytes is None:
         left_out.add("region_bytes")
     if gpu.records and not any(record.experiment == "multi-gpu" and record.has_findings for record in gpu.records):
@@ -140,7 +130,7 @@ def _profile_figures(gpu: Gpu) -> Row:
 def _without_ties(run: Run) -> Row:
     if run.study.name != "fragmentation":
         return run.findings
-    by_ties = POOLS if run.record.parameters.get("patterns", [])[:1] in RANDOM_PATTERNS else POOLS_GAPS
+    by_ties = POOLS if run.values.get("patterns", "").startswith(RANDOM_PATTERNS) else POOLS_GAPS
     return {name: value for name, value in run.findings.items() if not _matches(name, by_ties)}
 
 
@@ -152,7 +142,7 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
 def _allowed(name: str, free_moved: int) -> float:
     """How far a figure may move."""
     without_setting = re.sub(r"\[.*\]", "", name)
-    for amount, _, names in TOLERANCES:
+    for amount, names in TOLERANCES.values():
         if _matches(without_setting, names):
             return amount + free_moved if names is LARGEST_BLOCK else amount
     return 0

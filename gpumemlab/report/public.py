@@ -9,9 +9,10 @@ from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
 
-from ..plots.markup import Html, render
+from ..model.reading import read_bytes
+from ..plots.markup import render
 from ..results.files import short_digest
-from ..results.results import RECORD, Bundle, Record, read_stored
+from ..results.results import MAX_FILE_BYTES, RECORD, Bundle, Record
 
 NOTEBOOK = "notebook.html"
 BINARY_OUTPUTS = {"image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"}  # base64, slashes and all
@@ -28,9 +29,10 @@ ADDRESS = r"""\w+://[^\s'"<>,]+"""
 WEB_PAGE = r"""https?://[\w.-]+\.[a-z]+(?![\w.-]*[:@])[^\s'"<>?@]*+(?!@)"""  # with no port or password
 QUERY = r"""\?[^\s'"<>]+"""
 PICTURE = r"data:[\w/+]+;base64,[A-Za-z0-9/+=\n]+"
-START = r"(?<!\w)(?=[/\\~]|\w++:)"  # all the above begin so, and never inside a word, as in and/or
+PLAIN = r"(?:[^/\\~:]*[^\w/\\~:]|(?<=<)/|/ ){1,500}"  # text in which none of the above begins, passed over for speed
 TO_SCRUB = re.compile(
-    f"{START}(?:(?P<public>{PICTURE}|{WEB_PAGE})(?:{QUERY})?|(?P<address>{ADDRESS})|{QUOTED_PATH}|{BARE_PATH})"
+    r"(?<!\w)"  # nothing begins inside a word, as in and/or
+    f"(?:(?P<public>{PLAIN}|{PICTURE}|{WEB_PAGE})(?:{QUERY})?|(?P<address>{ADDRESS})|{QUOTED_PATH}|{BARE_PATH})"
 )
 
 
@@ -73,11 +75,11 @@ def _stand_in(found: re.Match[str]) -> str:
 def public_copy(bundle: Bundle) -> Bundle:
     """Make the copy that a site holds. The record is its last file, so a copy that was cut short is no result."""
     scrub = Scrubber()
-    stored = bundle.record.model_dump(exclude_unset=True) | {"reason": bundle.record.public_reason}
+    stored = bundle.record.model_dump() | {"reason": bundle.record.public_reason}
     record = Record.model_validate(scrub.data(stored))
     files = {name: content if name.endswith(".png") else scrub.file(content) for name, content in bundle.files.items()}
     if not bundle.notebook_is_private and bundle.folder and (bundle.folder / NOTEBOOK).is_file():
-        files[NOTEBOOK] = scrub.file(read_stored(bundle.folder / NOTEBOOK))
+        files[NOTEBOOK] = scrub.file(read_bytes(bundle.folder / NOTEBOOK, MAX_FILE_BYTES))
     return Bundle(record, files | {RECORD: record.to_json()})
 
 
@@ -85,21 +87,17 @@ def notebook_page(executed: bytes, record: Record, folder: str | None) -> bytes:
     """Turn an executed notebook into a page that can be published. Its markdown takes pictures from `folder`."""
     import nbformat
 
-    scrub = Scrubber()
-    notebook = nbformat.reads(json.dumps(scrub.data(json.loads(executed))), 4)
-    notebook.cells = [
-        cell for cell in notebook.cells if "papermill-error-cell-tag" not in cell.metadata.get("tags", ())
-    ]
+    notebook = nbformat.reads(json.dumps(Scrubber().data(json.loads(executed))), 4)
     for cell in notebook.cells:
         for output in cell.get("outputs", ()):
             if output.output_type == "error":  # what the cell printed as it failed is as private as the error's text
                 output.update(evalue="", traceback=[output.ename])
                 cell.outputs = [output]
     body, _ = _exporter().from_notebook_node(notebook, {"metadata": {"path": folder or ""}})
-    return scrub.file(render("site/notebook", record=record, body=_self_contained(body)).encode())
+    return render("site/notebook", record=record, body=_self_contained(body)).encode()
 
 
-def _self_contained(body: str) -> Html:
+def _self_contained(body: str) -> str:
     """The files beside a notebook are not published, so a link to one, or a picture from one, becomes its text."""
     from bs4 import BeautifulSoup
 
@@ -108,16 +106,18 @@ def _self_contained(body: str) -> Html:
         link.unwrap()
     for picture in page.select('img:not([src^="data:"])'):
         picture.replace_with(f"[{picture.get('alt', 'a picture')}]")
-    return Html(page)
+    return str(page)
 
 
 @cache
 def _exporter() -> Any:
     """nbconvert's basic template is the one that loads no script."""
     from nbconvert import HTMLExporter
+    from nbconvert.preprocessors import TagRemovePreprocessor
 
     return HTMLExporter(
         template_name="basic",
+        preprocessors=[TagRemovePreprocessor(remove_cell_tags={"papermill-error-cell-tag"})],
         embed_images=True,
         exclude_anchor_links=True,
         exclude_input_prompt=True,

@@ -53,12 +53,12 @@ class Run(Answer):
             lines += [title, *(f"  {line}" for line in sentences), ""]
         if self.profile:
             lines.append(f"Profile: {self.profile}")
-        return [*lines, f"Report:  {self.site.index}", f"To mail: {self.site.standalone}"]
+        return [*lines, f"Report:  {self.site.report}", f"To mail: {self.site.standalone}"]
 
     def to_dict(self) -> dict[str, Any]:
         shown = {"status", "reason", "findings", "skipped", "summary", "advice", "code", "seconds"}
         return {
-            "report": self.site.index,
+            "report": self.site.report,
             "standalone": self.site.standalone,
             "profile": self.profile,
             "folder": self.folder,
@@ -162,7 +162,7 @@ def sweep(
     if not statuses:  # interrupted before there was anything to report
         raise KeyboardInterrupt
     site = build_site([folder], folder / "report")
-    return Sweep(runs, site.index, site.standalone, interrupted)
+    return Sweep(runs, site.report, site.standalone, interrupted)
 
 
 def _finished_keys(folder: Path) -> set[str]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ REBUILT_FILE = re.compile(
 
 @dataclass(frozen=True, repr=False)
 class Site(Answer):
-    index: Path
+    report: Path  # the front page
     standalone: Path  # the one file that can be mailed
     runs: int
     curves: list[str]
@@ -49,7 +49,7 @@ class Site(Answer):
     damaged: list[str]
 
     def verdict(self) -> list[str]:
-        lines = [f"Report of {counted(self.runs, 'run')}: {self.index}", f"One file to mail: {self.standalone}"]
+        lines = [f"Report of {counted(self.runs, 'run')}: {self.report}", f"One file to mail: {self.standalone}"]
         if self.curves:
             lines.append(f"The report has curves of {', '.join(self.curves)}.")
         if self.dropped:
@@ -57,8 +57,7 @@ class Site(Answer):
         return lines
 
     def to_dict(self) -> dict[str, Any]:
-        details = ("standalone", "runs", "curves", "dropped", "damaged")
-        return {"report": self.index} | {name: getattr(self, name) for name in details}
+        return asdict(self)
 
 
 def build_site(folders: Iterable[str | Path], out: str | Path | None = None, drop: Iterable[str] = ()) -> Site:
@@ -96,8 +95,10 @@ def build_site(folders: Iterable[str | Path], out: str | Path | None = None, dro
     for name, content in pages.files.items():
         _update(site / name, content)
     for part in "gpus", "curves", "plots":  # of earlier builds
-        names = [path.relative_to(site).as_posix() for path in (site / part).rglob("*")]
-        _remove([site / name for name in names if REBUILT_FILE.fullmatch(name) and name not in pages.files])
+        for path in list((site / part).rglob("*")):
+            name = path.relative_to(site).as_posix()
+            if REBUILT_FILE.fullmatch(name) and name not in pages.files:
+                _remove(path)
     curves = [study.name for study in pages.curves]
     return Site(site / INDEX, site / STANDALONE, len(records), curves, sorted(dropped), damaged)
 
@@ -115,14 +116,14 @@ def _drop(copy: Path) -> None:
         names = [INDEX, NOTEBOOK, RECORD]
         with suppress(InputError):
             names += read_record(copy).file_names
-        _remove([copy / name for name in names])
+        for name in names:
+            _remove(copy / name)
 
 
-def _remove(files: list[Path]) -> None:
-    for path in files:
-        path.unlink(missing_ok=True)
-        with suppress(OSError):  # the folder still holds something
-            path.parent.rmdir()
+def _remove(path: Path) -> None:
+    path.unlink(missing_ok=True)
+    with suppress(OSError):  # the folder still holds something
+        path.parent.rmdir()
 
 
 def _run_id(name: str, sources: list[str | Path], dropped: set[str]) -> str:
@@ -131,9 +132,11 @@ def _run_id(name: str, sources: list[str | Path], dropped: set[str]) -> str:
     if (path / RECORD).is_file():
         return read_record(path).id
     folder_names = {bundle.record.id: bundle.folder and bundle.folder.name for bundle in read_all(sources, [])}
-    matches = {run_id for run_id, folder_name in folder_names.items() if folder_name == name}
-    if len(name) >= SHORTEST_ID:
-        matches |= {run_id for run_id in [*folder_names, *dropped] if run_id.startswith(name.lower())}
+    matches = {
+        run_id
+        for run_id in [*folder_names, *dropped]
+        if folder_names.get(run_id) == name or (len(name) >= SHORTEST_ID and run_id.startswith(name.lower()))
+    }
     if len(matches) != 1:
         raise InputError(
             f"cannot drop {name!r}, which names {counted(len(matches), 'run')}: "

@@ -88,7 +88,7 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> Path:
 def csv_bytes(header: Iterable[str], rows: Iterable[Iterable[object]]) -> bytes:
     """Write a line for each row. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in chain([header], rows))
+    csv.writer(text, lineterminator="\n").writerows(map(inert, row) for row in chain([header], rows))
     return text.getvalue().encode()
 
 
@@ -98,7 +98,7 @@ def table_csv(rows: Sequence[Mapping[str, object]], **constants: object) -> byte
     return csv_bytes([*columns, *constants], ([*map(row.get, columns), *constants.values()] for row in rows))
 
 
-def _inert(cell: object) -> object:
+def inert(cell: object) -> object:
     if not isinstance(cell, str):
         return cell
     cell = " ".join(cell.split())

@@ -9,19 +9,19 @@ import platform
 import re
 import secrets
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from io import BytesIO
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field, field_serializer
 
 from .. import __version__
 from ..model.errors import InputError
-from ..model.profile import Profile, check_version
-from ..model.reading import open_bytes
+from ..model.profile import Profile, read_versioned
+from ..model.reading import read_bytes
 from ..model.schema import Schema
 from ..model.sizes import MiB
 from .files import PARTIAL, new_name, write_folder
@@ -41,6 +41,7 @@ REWORDED_AFTER_FORMAT_1 = {  # patterns in result.json
     r" \(process id [\d, ]+\)": "",  # of the other programs on a GPU
 }
 Word = Annotated[str, Field(pattern=r"^\w[\w-]{0,63}$")]  # safe as a file name
+Item, Key = TypeVar("Item"), TypeVar("Key")
 
 
 def as_word(text: object) -> str:
@@ -62,6 +63,8 @@ class Provenance(Schema):
 
 
 class Record(Schema):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     format_version: int = FORMAT_VERSION
     id: Word = Field(default_factory=lambda: secrets.token_hex(8))
     experiment: Word
@@ -115,10 +118,11 @@ class Record(Schema):
         return [*(f"{name}.csv" for name in self.tables), *(f"{name}.png" for name in self.plots)]
 
     def to_json(self) -> bytes:
-        data = self.model_dump()
-        if self.profile:
-            data["profile"] = json.loads(self.profile.to_json())
-        return json.dumps(data, indent=1, ensure_ascii=False).encode() + b"\n"
+        return self.model_dump_json(indent=1).encode() + b"\n"
+
+    @field_serializer("profile", when_used="unless-none")
+    def _as_in_its_own_file(self, profile: Profile) -> Any:
+        return json.loads(profile.to_json())
 
     def lines(self) -> list[str]:
         """Write a heading that says whether it was measured, then the summary and the skipped steps."""
@@ -126,10 +130,9 @@ class Record(Schema):
         if self.status != "ok":
             lines.append(f"{self.status.capitalize()}: {self.reason.rstrip('.')}.")
         lines += self.summary
-        steps_by_reason: dict[str, list[str]] = {}
-        for step, reason in self.skipped.items():
-            steps_by_reason.setdefault(reason, []).append(step)
-        return lines + [f"Skipped {'; '.join(steps)}: {reason}." for reason, steps in steps_by_reason.items()]
+        for reason, steps in grouped(self.skipped, self.skipped.get).items():
+            lines.append(f"Skipped {'; '.join(steps)}: {reason}.")
+        return lines
 
 
 @dataclass
@@ -158,20 +161,9 @@ def with_whole_numbers(table: pandas.DataFrame) -> pandas.DataFrame:
     return table.astype({name: "Int64" for name in sizes if (table[name].dropna() % 1 == 0).all()})
 
 
-def read_stored(path: Path) -> bytes:
-    """Read one file of a result."""
-    with open_bytes(path, MAX_FILE_BYTES) as file:
-        return file.read(path.stat().st_size)
-
-
 def read_record(folder: Path) -> Record:
     path = folder / RECORD
-    try:
-        data = json.loads(read_stored(path))
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON: {error}") from None
-    check_version(data, FORMAT_VERSION, path)
-    return Record.parse(data, str(path))
+    return Record.parse(read_versioned(path, "a result", MAX_FILE_BYTES, FORMAT_VERSION), str(path))
 
 
 def read_bundle(folder: Path) -> Bundle:
@@ -179,7 +171,7 @@ def read_bundle(folder: Path) -> Bundle:
     record = read_record(folder)
     files = {}
     for path in map(folder.joinpath, record.file_names):
-        content = read_stored(path)
+        content = read_bytes(path, MAX_FILE_BYTES)
         if path.suffix == ".csv":
             content = as_written(content, record.tables[path.stem], path)
         elif b"IEND" not in content[-12:]:
@@ -192,10 +184,10 @@ def _migrated(bundle: Bundle) -> Bundle:
     """Give a result of an earlier format today's meanings. It keeps its `format_version`."""
     record = bundle.record
     if record.format_version == 1:
-        text = record.to_json().decode()
+        text = record.model_dump_json()
         for old, new in REWORDED_AFTER_FORMAT_1.items():
             text = re.sub(old, new, text)
-        bundle.record = Record.parse(json.loads(text))
+        bundle.record = Record.model_validate_json(text)
         bundle.notebook_is_private = True  # it has local folders
         bundle.added_columns = {"blocks": {"taken_bytes": math.nan}}  # fragmentation did not measure it
     if record.format_version <= 2 and record.status == "failed":  # its text may name a folder, a worker or a secret
@@ -261,6 +253,14 @@ def read_all(roots: Iterable[str | Path], damaged: list[str], without: Iterable[
         if bundle.record.id not in seen:
             seen.add(bundle.record.id)
             yield bundle
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    """Group items by a key, in the order in which each key first comes."""
+    groups: dict[Key, list[Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def flatten(findings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
