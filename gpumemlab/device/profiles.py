@@ -25,7 +25,8 @@ HEAP_THREADS, HEAP_BLOCK_BYTES = 8, 3_686_400  # any launch that overflows the d
 
 def profile(device: object = "auto", allocator: str = "malloc", heap: bool = False) -> Profile:
     """Return a simulated or a stored profile. What that lacks is measured first, and stored."""
-    gpu, allocator = resolve(device), allocator_name(allocator)
+    gpu = resolve(device)
+    allocator = allocator_name(allocator)
     try:
         found = gpu.profile or _stored_or_measured(gpu, allocator, heap)
         found.rules(allocator)

@@ -40,7 +40,7 @@ class Backend(ABC):
         self.device = device
         self.allow_fill = allow_fill
         self.versions: dict[str, str] = {}
-        self.allocators: dict[type[Allocator], Allocator] = {}  # those with a model: a process has one of each
+        self.allocators: dict[type[Allocator], Any] = {}  # those with a model: a process has one of each
         self.peers: dict[int, Backend] = {}
         self.ask_caller: Callable[..., Any] = lambda service, *arguments: None  # see `Session.services`
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 from ...model.errors import OutOfMemory, Skipped
 from ...model.memory import DeviceMemory
@@ -23,9 +24,10 @@ class Simulator(Backend):
         self.startup = Startup(
             profile.total_bytes, profile.free_bytes, profile.driver_reserve_bytes, profile.context_bytes, None
         )
-        self.current_stream = 0
+        self._stream = 0
         self._profile = profile
-        self._memory, self._host_memory = DeviceMemory(profile.regions()), DeviceMemory([HOST_BYTES])
+        self._memory = DeviceMemory(profile.regions())
+        self._host_memory = DeviceMemory([HOST_BYTES])
         self._pools: dict[str, Pool] = {}
         self._limits: dict[str, int] = {}
         self._module_loaded = False
@@ -34,7 +36,10 @@ class Simulator(Backend):
 
     def require(self, allocator: type[Allocator]) -> None:
         if allocator.has_model:
-            self.allocators.setdefault(allocator, _SimulatedAllocator(self, self._pool(allocator)))
+            pool = self._pool(allocator)
+            self.allocators[allocator] = SimpleNamespace(
+                allocate=lambda size: pool.allocate(size, self._stream), free=pool.free, trim=pool.trim
+            )
         elif allocator.name in ALLOCATORS:
             raise Skipped(f"the simulator has no model of {allocator.name}, which needs a real GPU")
 
@@ -45,11 +50,12 @@ class Simulator(Backend):
 
     @contextmanager
     def stream(self, number: int) -> Iterator[None]:
-        outer, self.current_stream = self.current_stream, number
+        outer = self._stream
+        self._stream = number
         try:
             yield
         finally:
-            self.current_stream = outer
+            self._stream = outer
 
     def limit(self, name: str) -> int:
         if name == "heap":
@@ -72,7 +78,9 @@ class Simulator(Backend):
 
     def heap_allocate(self, count: int, size: int, in_order: bool) -> list[int]:
         self.launch(calls_malloc=True)
-        rules, limit, taken = self._profile.heap_rules(), self.limit("heap"), self._heap_blocks
+        rules = self._profile.heap_rules()
+        limit = self.limit("heap")
+        taken = self._heap_blocks
         if not self.heap_exists:
             self._charge(self._profile.heap_cost(limit))
         if taken and size != self._heap_block_size:
@@ -113,17 +121,3 @@ class Simulator(Backend):
         if size > self._memory.free[0]:
             raise OutOfMemory(size)
         self._memory.map(size)
-
-
-class _SimulatedAllocator(Allocator, has_model=True):
-    def __init__(self, simulator: Simulator, pool: Pool) -> None:
-        self._simulator, self._pool = simulator, pool
-
-    def allocate(self, size: int) -> int:
-        return self._pool.allocate(size, self._simulator.current_stream)
-
-    def free(self, address: int) -> None:
-        self._pool.free(address)
-
-    def trim(self) -> None:
-        self._pool.trim()

@@ -60,12 +60,12 @@ def take_regions(scope: Any, page: int) -> list[Largest]:
 
 def measure_regions(gpu: Any, page: int) -> tuple[list[Largest], dict[str, Any]]:
     """Return the regions that no block spans, and the fields of a profile that describe them."""
+    return retry_if_disturbed(gpu, _regions, gpu, page)
 
-    def measure() -> tuple[list[Largest], int]:
-        with gpu.scope() as scope:
-            free = scope.free_memory()
-            return take_regions(scope, page), free
 
-    regions, free = retry_if_disturbed(gpu, measure)
+def _regions(gpu: Any, page: int) -> tuple[list[Largest], dict[str, Any]]:
+    with gpu.scope() as scope:
+        free = scope.free_memory()
+        regions = take_regions(scope, page)
     sizes = [region.size for region in regions]
     return regions, {"withheld_bytes": free - sum(sizes), "region_bytes": sizes if len(sizes) > 1 else []}

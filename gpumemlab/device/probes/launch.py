@@ -14,24 +14,27 @@ SLACK_STEPS = 16  # on an H100, the rounding repeats after this many
 
 def measure_launch(gpu: GPU) -> LaunchRules:
     """Measure the first kernel and the stack, and leave the stack limit at its default."""
-    default, start = gpu.limit("stack"), gpu.free_memory()
-    gpu.launch()
+    default = gpu.limit("stack")
+    first_kernel = gpu.run(GPU.launch).used_bytes
     loaded = gpu.free_memory()
-    gpu.set_limit("stack", default + 1)
-    step = gpu.limit("stack") - default
-    gpu.set_limit("stack", default + STACK_RISE)
-    threads = max(0, round((loaded - gpu.free_memory()) / STACK_RISE))
+
+    def cost(rise: int) -> int:
+        gpu.set_limit("stack", default + rise)
+        return loaded - gpu.free_memory()
+
+    step = gpu.set_limit("stack", default + 1) - default
+    threads = max(0, round(cost(STACK_RISE) / STACK_RISE))
     slack = 0  # the default's last page is partly empty, so a rise can cost less than it reserves
     for steps in range(1, SLACK_STEPS + 1):
-        gpu.set_limit("stack", default + steps * step)
-        slack = max(slack, steps * step * threads - (loaded - gpu.free_memory()))
+        rise = steps * step
+        slack = max(slack, rise * threads - cost(rise))
     gpu.set_limit("stack", default)
     return LaunchRules(
         stack_threads=threads,
         default_stack_bytes=default,
         stack_step_bytes=step,
         stack_slack_bytes=slack,
-        first_kernel_bytes=max(0, start - loaded),
+        first_kernel_bytes=max(0, first_kernel),
     )
 
 
