@@ -108,7 +108,7 @@ def resolve(device: object = "auto") -> DeviceInfo:
     if kind.lower() == "sim":
         return _simulated(name)
     gpus = visible_gpus()
-    if gpus and text.lower() == "auto":
+    if len(gpus) > 1 and text.lower() == "auto":
         return gpus[working_ordinal() or 0]
     return pick_gpu(text, gpus)
 

@@ -19,7 +19,7 @@ from ..model.schema import dashed, known_name
 from ..model.sizes import MAX_BYTES, parse_count, parse_size
 from ..model.trace import Trace
 from .allocators import HEAP, Allocator, Choice, allocator_class, is_out_of_memory
-from .backends.base import Backend
+from .backends import Backend
 from .devices import DeviceInfo
 from .probes.largest import take_largest
 from .sharing import DISTURBED, retry_if_disturbed
@@ -99,10 +99,12 @@ class GPU:
 
     def allocate(self, size: float | str, allocator: Choice | None = None, stream: int = 0) -> Block:
         """Return a new block, or raise OutOfMemory. `stream` is 0 for the current stream, or a number for another."""
+        # This is called in long loops, so the usual case avoids each call that it can.
         if type(size) is not int or not 0 < size <= MAX_BYTES:
             size = positive_size(size)
-        # This is called in long loops, so the usual case avoids each call that it can.
-        backend = self.backend
+        backend = self._backend
+        if backend.peers:
+            backend.select()
         kind = self._classes.get(allocator) or self._class(allocator)
         try:
             instance = self._instances.get(kind.name) or self._instance(kind)
@@ -165,8 +167,10 @@ class GPU:
     def trim(self) -> None:
         """Make the allocators that were used give back what they have cached."""
         self._backend.select()
-        for cache in *self._instances.values(), *self._lenders:
-            cache.trim()
+        for instance in self._instances.values():
+            instance.trim()
+        for lender in self._lenders:
+            lender.trim()
         self._events.append(None)
 
     @property

@@ -58,7 +58,7 @@ class RemoteGPU(GPU):
             session = stack.enter_context(self._session)
             self._worker = session.open_worker()
             self._still_open = stack.pop_all()
-        self.total_bytes = session.startup.total_bytes
+        self.total_bytes = session.startup.total_bytes  # type: ignore[union-attr]
         self._began = perf_counter()
         return self
 

@@ -19,7 +19,7 @@ from typing import IO, Any
 import psutil
 
 from ..model.errors import Explained, RunError, Skipped
-from .backends.base import Backend
+from .backends import Backend
 from .backends.simulator import Simulator
 from .devices import DeviceInfo, cupy_error
 from .handle import GPU

@@ -22,7 +22,7 @@ from typing import Any, Self, TypeVar
 
 from ..model.errors import Cancelled, Explained, InputError, RunError
 from .allocators import Choice, allocator_class
-from .backends.base import Startup
+from .backends import Startup
 from .devices import DeviceInfo, require_cupy
 from .lock import locked
 from .messages import Failure, Request, receive, send

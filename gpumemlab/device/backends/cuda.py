@@ -22,8 +22,7 @@ from .. import nvml
 from ..allocators import Allocator, is_out_of_memory
 from ..devices import DeviceInfo
 from ..sharing import DISPLAY, INTEGRATED, UNOWNED_BYTES, OwnProcesses
-from . import heap_kernels
-from .base import Backend, Startup
+from . import Backend, Startup, heap_kernels
 
 LIMITS = {"stack": runtime.cudaLimitStackSize, "heap": runtime.cudaLimitMallocHeapSize}
 SPILL_MARGIN = 2 * MiB  # a request is rounded up to a page, which must not be the first one in host memory

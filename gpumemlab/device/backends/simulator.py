@@ -13,7 +13,7 @@ from ...model.profile import Profile, fft_key
 from ...model.sizes import GiB, round_up
 from ..allocators import ALLOCATORS, Allocator, Malloc
 from ..devices import DeviceInfo
-from .base import Backend, Startup
+from . import Backend, Startup
 
 HOST_BYTES = 64 * GiB
 
