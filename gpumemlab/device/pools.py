@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ..model.errors import InputError
@@ -85,9 +84,6 @@ class TorchPool:
         ]
 
 
-LibraryPool = CupyPool | TorchPool
-
-
 def is_private(segment: dict[str, Any]) -> bool:
     """Whether a PyTorch segment belongs to a CUDA graph or a MemPool."""
     return any(segment.get("segment_pool_id", ()))
@@ -99,23 +95,7 @@ def started_torch() -> Any:
     return torch if torch and torch.cuda.is_initialized() else None
 
 
-@contextmanager
-def pools_on(ordinal: int | None) -> Iterator[list[LibraryPool]]:
-    """The pools on a GPU, to be used inside the block. There are none where this process has no context."""
-    pools: list[LibraryPool] = []
-    if ordinal not in driver.active_ordinals():
-        yield pools
-        return
-    with driver.entered(ordinal):
-        if cupy := sys.modules.get("cupy"):
-            pools.append(CupyPool(cupy))
-        # An allocator that replaces PyTorch's own, such as RMM's, raises an error at every question about its memory.
-        if (torch := started_torch()) and torch.cuda.get_allocator_backend() != "pluggable":
-            pools.append(TorchPool(torch, ordinal))
-        yield pools
-
-
-def each_pool(ordinal: int | None) -> Iterator[LibraryPool]:
+def each_pool(ordinal: int | None) -> Iterator[CupyPool | TorchPool]:
     """The pools on a GPU; none where this process has no context there.
 
     That GPU is current only during the loop, so use each pool within it.
@@ -144,10 +124,6 @@ def working_ordinal() -> int | None:
     """The GPU on which the pools hold most, or else the current one; None where there is no context."""
     current = driver.current_ordinal()
     return max(driver.active_ordinals(), key=lambda gpu: (reserved_bytes(gpu), gpu == current), default=None)
-
-
-def working_gpu(device: object) -> Any:
-    return sys.modules["gpumemlab.device.devices"].resolve(device)
 
 
 def torch_settings() -> Settings:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -79,7 +80,7 @@ def retry_if_disturbed(
 
     Unless the handle or session is alone, the answer's `key` must come three times in a row.
     """
-    answers: list[Any] = []
+    answers: deque[Any] = deque(maxlen=REPEATS)
     for _ in range(ATTEMPTS):
         try:
             value = measure(*arguments)
@@ -87,7 +88,7 @@ def retry_if_disturbed(
             answers.clear()
             continue
         answers.append(key(value))
-        repeated = answers[-REPEATS:].count(answers[-1]) == REPEATS
+        repeated = answers.count(answers[-1]) == REPEATS
         if gpu.alone() or repeated:
             return value
     raise Disturbed(DISTURBED)

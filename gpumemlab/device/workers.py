@@ -114,8 +114,8 @@ class Session:
             self._held.callback(ended.set)
             Thread(target=self._watch, args=[ended], daemon=True).start()
             self.prepare(self.processes)  # others can have the GPU meanwhile
-            # In one order, or two runs could wait for each other.
-            for gpu in sorted(self.device.siblings(), key=lambda gpu: gpu.spec) if self.all_gpus else [self.device]:
+            gpus = self.device.siblings() if self.all_gpus else [self.device]
+            for gpu in sorted(gpus, key=lambda gpu: gpu.spec):  # in one order, or two runs could wait for each other
                 self.lock(gpu)
             self.restart_clock()
         except BaseException:

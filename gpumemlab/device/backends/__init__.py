@@ -9,11 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...model.errors import Skipped
-from ...model.sizes import MiB
 from ..allocators import Allocator
 from ..devices import DeviceInfo
 
-MAX_ROUNDING = 32 * MiB  # the largest page that a small request may take
 SHARED_FRACTION = 4  # of a GPU that must not be filled, a measurement takes at most a quarter of what is free
 
 
@@ -34,7 +32,6 @@ class Backend(ABC):
     startup: Startup
     heap_exists = False  # a kernel has called malloc, which freezes the heap's limit
     busy: str | None = None  # why this GPU must not be filled
-    _headroom = 0  # what may be taken before free memory is read again, which is slow on a shared GPU
 
     def __init__(self, device: DeviceInfo, allow_fill: bool = False) -> None:
         self.device = device
@@ -101,12 +98,5 @@ class Backend(ABC):
         if not self.allow_fill and not self.alone():
             raise Skipped(f"this step would fill the GPU, and {self.busy}; set allow_fill to true to run it anyway")
 
-    def before_taking(self, size: int) -> None:
-        """Raise Skipped if this much more would crowd a GPU that must not be filled."""
-        self._headroom -= size + MAX_ROUNDING
-        if self.busy and not self.allow_fill and self._headroom < 0:
-            start = self.startup.free_bytes
-            left = self.free_memory() - size - (start - start // SHARED_FRACTION)
-            self._headroom = left - MAX_ROUNDING
-            if left < 0:
-                self.require_fill()
+    def before_taking(self, size: int) -> None:  # noqa: B027
+        """Raise Skipped or OutOfMemory if taking this much more could harm someone."""

@@ -22,14 +22,17 @@ from .. import nvml
 from ..allocators import Allocator, is_out_of_memory
 from ..devices import DeviceInfo
 from ..sharing import DISPLAY, INTEGRATED, UNOWNED_BYTES, OwnProcesses
-from . import Backend, Startup, heap_kernels
+from . import SHARED_FRACTION, Backend, Startup, heap_kernels
 
 LIMITS = {"stack": runtime.cudaLimitStackSize, "heap": runtime.cudaLimitMallocHeapSize}
+MAX_ROUNDING = 32 * MiB  # the largest page that a small request may take
 SPILL_MARGIN = 2 * MiB  # a request is rounded up to a page, which must not be the first one in host memory
 WATCH_SECONDS = 0.5  # how often a run of allocations looks for a new process on the GPU
 
 
 class Cuda(Backend):
+    _headroom = 0  # what may be taken before free memory is read again, which is slow on a shared GPU
+
     def __init__(self, device: DeviceInfo, allow_fill: bool, own: OwnProcesses) -> None:
         super().__init__(device, allow_fill)
         self._own = own
@@ -84,8 +87,15 @@ class Cuda(Backend):
     def before_taking(self, size: int) -> None:
         if monotonic() > self._next_watch:
             self.alone()  # which sets `busy` if another process has come
-        if self.busy:
-            super().before_taking(size)
+        if self.busy and not self.allow_fill:
+            self._headroom -= size + MAX_ROUNDING
+            if self._headroom < 0:
+                start = self.startup.free_bytes
+                used = start - self.free_memory()
+                left = start // SHARED_FRACTION - used - size
+                self._headroom = left - MAX_ROUNDING
+                if left < 0:
+                    self.require_fill()
         if self._spills and size + SPILL_MARGIN > self.free_memory():
             raise OutOfMemory(size)
 

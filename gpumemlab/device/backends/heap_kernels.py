@@ -43,6 +43,7 @@ SMALL_BLOCK = 64  # only such blocks are numerous enough to need more than one l
 
 
 def allocate(count: int, size: int, limit: int, in_order: bool) -> list[int]:
+    launch("nothing")  # so that loading the module is not timed, and takes no memory beside the list of blocks
     # Each failing lane of a warp searches the whole heap in turn, so a larger heap gets fewer lanes.
     lanes = max(1, min(WARP, WARP * 8 * MiB // limit)) if size <= SMALL_BLOCK else 1
     shape = ONE_THREAD if in_order else (GRID, lanes)
