@@ -154,7 +154,7 @@ def _frame(table: Any) -> Any:
     from pandas import DataFrame, RangeIndex
 
     frame = DataFrame(table)
-    numbers_rows = frame.index.name is None and frame.index.equals(RangeIndex(len(frame)))
+    numbers_rows = frame.index.names == [None] and frame.index.equals(RangeIndex(len(frame)))
     frame = frame.reset_index(drop=numbers_rows)
     frame.columns = list(map(_column_name, frame))
     if frame.columns.has_duplicates:
