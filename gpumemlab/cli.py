@@ -33,7 +33,7 @@ app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=
 
 def _answer(answer: Answer, as_json: bool, passed: object = True, interrupted: bool = False) -> int:
     """Print an answer, and return the exit code."""
-    print(json.dumps(answer.to_dict(), default=_plain) if as_json else repr(answer), flush=True)
+    print(json.dumps(answer.to_dict(), default=_plain) if as_json else answer, flush=True)
     if interrupted:
         return INTERRUPTED
     return FINE if passed else FAILED
@@ -185,7 +185,7 @@ def trace(
 ) -> int:
     """Run a CUDA program unchanged, and say what its allocations cost."""
     traced = gpumemlab.trace(command, out, steps)
-    print(repr(traced), file=sys.stderr)  # standard output is the program's
+    print(traced, file=sys.stderr)  # standard output is the program's
     return traced.exit_code
 
 

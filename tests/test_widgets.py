@@ -42,8 +42,9 @@ def test_an_explorer_runs_overlays_and_names_all_that_it_saves(name, tmp_path):
     assert changes(explorer.form) == {} and explorer.save.disabled
     run(explorer)
     explorer.form.controls["label"].value = "<b>second</b>"
+    pictures = explorer.result.value.count("<img")
     run(explorer)
-    assert "Runs overlaid" in explorer.result.value
+    assert explorer.result.value.count("<img") == pictures + 1
     assert "<b>second" not in explorer.result.value
     explorer.save.click()
     folders = list(tmp_path.iterdir())

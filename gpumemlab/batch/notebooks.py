@@ -165,7 +165,7 @@ def _sources_used(code: str, folder: Path) -> list[str]:
     while True:
         words = set(re.findall(r"\w+", " ".join([code, "__init__", *sources])))
         found = [path.read_text("latin-1") for path in _named_files(folder, words)]
-        if len(found) == len(sources):
+        if found == sources:
             return sources
         sources = found
 

@@ -78,16 +78,15 @@ def like(default: Any, value: Any) -> Any:
     """Give a value, as it was typed on the command line or in a sweep file, the type of its default."""
     if isinstance(value, str) and type(default) is not str:
         value = _from_text(default, value.strip())
-    value = as_json(value)
-    if value is None:
-        return None
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         defaults = default if isinstance(default, dict) else {}
         return {key: like(defaults.get(key), item) for key, item in value.items()}
-    if isinstance(default, list) or isinstance(value, list):
+    if value is None:
+        return None
+    if isinstance(default, list) or isinstance(value, list | tuple):
         has_one_type = isinstance(default, list) and len(set(map(type, default))) == 1
         return [like(default[0] if has_one_type else None, item) for item in as_list(value)]
-    return value
+    return value if type(value) is float else as_json(value)  # which would make None of infinity
 
 
 def _from_text(default: Any, text: str) -> Any:

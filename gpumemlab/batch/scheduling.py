@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from itertools import count
 
 from ..device.devices import DeviceInfo, require_cupy, visible_gpus
-from ..results.results import Bundle
+from ..results.results import Bundle, grouped
 from .execute import execute
 from .jobs import Job
 
@@ -47,9 +46,7 @@ def run_jobs(jobs: list[Job], machine: Machine, store: Callable[[Job, Bundle], o
                 outcome = f"{record.experiment} on {record.device}: {record.status}. {record.reason}".strip()
                 print(f"[{next(numbers)}/{len(jobs)}] {outcome}", file=sys.stderr)
 
-    queues = defaultdict(list)
-    for job in jobs:
-        queues[job.device.uuid].append(job)  # the simulated devices have none, and so share a queue
+    queues = grouped(jobs, lambda job: job.device.uuid)  # the simulated devices have none, and so share a queue
     with ExitStack() as pools:
         try:
             futures = []

@@ -84,7 +84,6 @@ class Explorer(widgets.VBox):
     def _work(self, device: str, parameters: Parameters) -> None:
         try:
             result = measure(self._experiment, device, dict(parameters), progress=self._report, cancel=self._cancelled)
-            self._report(1, "drawing")
             plots = list(map(result.show, result.record.plots))
             self.runs[f"{len(self.runs) + 1}: {label(device, parameters)}"] = result
             recipe = how_to_repeat(self._experiment.name, device, parameters, self._out)
@@ -101,7 +100,7 @@ class Explorer(widgets.VBox):
     def _overlaid(self) -> str:
         recent = [(name, result.bundle()) for name, result in self.runs.items()][-MAX_RUNS:]
         picture = overlay(self._experiment.name, recent) if len(recent) > 1 else None
-        return markup.image(picture.png(), f"Runs overlaid. {picture.alt}") if picture else ""
+        return picture.html() if picture else ""
 
     def _save(self, button: widgets.Button) -> None:
         lines = []

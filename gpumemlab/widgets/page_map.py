@@ -76,9 +76,9 @@ def sources_of(result: Result, allocator: str | None) -> list[PageSource]:
     maps = measured_maps(tables["blocks"], outcome)
     origin = f"{record.origin}: {record.provenance.gpu}"
     sources = []
-    for (names, pages), row in zip(maps.items(), outcome.to_dict("records"), strict=True):
+    for (names, pages), stranded in zip(maps.items(), outcome.stranded_bytes.astype(float), strict=True):
         last = pages.events - 1
-        is_confirmed = parts(pages.layout.after(last))["stranded"] == row.get("stranded_bytes")
+        is_confirmed = parts(pages.layout.after(last))["stranded"] == stranded
         sources.append(PageSource(pages, *names, origin, last, [] if is_confirmed else [UNCONFIRMED], {}))
     return sources
 

@@ -74,8 +74,8 @@ def what_if_plan(
     if not demand.grows:
         return view(1)
     answers = [made.n for made in plans if made.n] or [1]
-    a_tenth_more = int(1.1 * max(answers)) + 1
-    return _with_sliders(view, static, {Scale("n", range(1, a_tenth_more + 1)): min(answers)})
+    end = int(1.1 * max(answers)) + 2  # so that the slider reaches an n that fits no GPU
+    return _with_sliders(view, static, {Scale("n", range(1, end)): min(answers)})
 
 
 def request_view(gpu: Profile, size: int, count: int) -> Html:
