@@ -1,5 +1,7 @@
 import gzip
 import pickle
+import subprocess
+import sys
 
 import pandas
 import pytest
@@ -188,6 +190,11 @@ def test_the_peak_and_its_lines_need_no_search(monkeypatch):
     job = gpumemlab.cost(JOBS / "gpt-32-default.pickle.gz")
     assert sum(line["held_bytes"] for line in job.lines) == 7_025_554_716 and job.peak_bytes == 7_625_244_672
     assert [line["where"] for line in job.lines[1:4]] == ["jobs.py:34", "jobs.py:19", "jobs.py:29"]
+
+
+def test_a_message_is_explained_without_loading_pandas():
+    code = "import sys, gpumemlab; gpumemlab.explain('CUDA error: out of memory'); print('pandas' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
 def test_a_growing_buffer_costs_only_its_largest_size():

@@ -68,10 +68,11 @@ def compare(a: Any, b: Any) -> Difference | Comparison:
 
     Of a recording with several GPUs, the fullest is compared.
     """
-    if is_recording(a) and is_recording(b):
+    if is_recording(a) != is_recording(b):
+        other = b if is_recording(a) else a
+        raise InputError(f"{other} is no snapshot or trace file, so it cannot be compared with one")
+    if is_recording(a):
         return Difference(_fullest(a), _fullest(b))
-    if is_recording(a) or is_recording(b):
-        raise InputError(f"cannot compare {a} with {b}: only one of them is a snapshot or trace")
     from ...report import comparison
 
     return comparison.compare(a, b)

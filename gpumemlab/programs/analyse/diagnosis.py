@@ -13,8 +13,6 @@ from .leaks import Leak
 from .prediction import VIRTUAL, Prediction
 from .sources import totals
 
-RECORD = "Record a few whole steps with torch.cuda.memory._record_memory_history()"
-
 REPLAY_TOLERANCE = 0.1  # of the recorded peak
 SEEN_SHARE = 0.8  # of what was reserved before a history: one that allocates less may have missed the peak
 
@@ -45,11 +43,11 @@ class Diagnosis(Prediction):
         if not snapshot or self.source.idle:
             return ""
         if not snapshot.has_history:
-            return f"the snapshot has no history, so it shows only one moment. {RECORD}"
+            return "the snapshot has no history. Call torch.cuda.memory._record_memory_history() before the job starts"
         has_whole_step = len(self.source.steps) > 1
         missed_peak = self.requested_peak_bytes < SEEN_SHARE * snapshot.recorded.used[0]
         if snapshot.starts_mid_run and not has_whole_step and (self.source.wrapped or missed_peak):
-            return f"the history starts mid-run, and has no whole step. {RECORD}"
+            return "the history starts mid-run, and has no whole step. Start it sooner, or raise its max_entries"
         if self.replay_error and abs(self.replay_error) > REPLAY_TOLERANCE:
             return f"the replay is {self.replay_error:+.0%} from the recorded peak"
         return ""

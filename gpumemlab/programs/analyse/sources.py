@@ -42,6 +42,7 @@ class Source:
 
     @property
     def usage(self) -> Source:
+        """Another name for the source itself."""
         return self
 
     @cached_property
