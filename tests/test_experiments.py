@@ -14,7 +14,7 @@ from gpumemlab.experiments import NAMES, find
 from gpumemlab.experiments.definition import Parameters
 from gpumemlab.model.errors import InputError, RunError, Skipped
 from gpumemlab.model.profile import Profile, Rules
-from gpumemlab.model.pytorch import TORCH_EXPANDABLE
+from gpumemlab.model.pytorch import with_pytorch
 from gpumemlab.model.sizes import GiB, KiB, MiB
 
 
@@ -66,7 +66,9 @@ def test_the_sweep_finds_every_h100_allocator():
 
 
 def test_expandable_segments_are_measured_beside_ordinary_ones():
-    profile = H100.model_copy(update={"allocators": H100.allocators | {"torch-expandable": TORCH_EXPANDABLE}})
+    profile = H100.model_copy(
+        update={"allocators": H100.allocators | {"torch-expandable": with_pytorch({})["torch-expandable"]}}
+    )
     found = measure("allocation-sweep", profile, allocators="torch, torch-expandable", sizes="8 MiB")
     assert [row["cost_bytes"] for row in found.tables["sweep"]] == [10 * MiB, 8 * MiB] and found.calls == 2
     found = measure("fragmentation", profile, allocators="torch, torch-expandable", block_size="30 MiB")

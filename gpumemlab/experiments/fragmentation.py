@@ -226,14 +226,13 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
     first_pattern = found.rows("outcome", pattern=method_name(parameters.patterns[0]))
     found.findings = {row["allocator"]: {name: row[name] for name in FINDINGS} for row in first_pattern}
     found.require_findings()
-    outcomes = found.rows("outcome")
-    first, *others = outcomes
+    first, *others = first_pattern
     found.say(_sentence(first, parameters.block_size), "page-map", "returned")
     if first["largest_block_bytes"] is not None:
         found.say(worded("The largest block that fits then is {largest_block_bytes}", first))
     for row in others:
-        if row in first_pattern or row["allocator"] == first["allocator"]:
-            found.say(_sentence(row, parameters.block_size))
+        found.say(_sentence(row, parameters.block_size))
+    outcomes = found.rows("outcome")
     worst = max(outcomes, key=_lost)
     if _lost(worst) > 0:
         found.say(f"With {worst['allocator']}, {format_size(_lost(worst))} is still lost after everything is freed")
@@ -254,11 +253,11 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
 
 
 def _sentence(row: Row, block_size: int) -> str:
-    pattern = "the pattern {pattern}"
+    pattern = f"the pattern {row['pattern']}"
     if row["pattern"] == "every-other":
         pattern = f"freeing every other {exact_size(block_size)} block"
-    outcome = "returns {returned_bytes} of the {freed_bytes} freed, and leaves {stranded_bytes} stranded"
-    return worded(f"With {{allocator}}, {pattern} {outcome}", row)
+    outcome = worded("returns {returned_bytes} of the {freed_bytes} freed, and leaves {stranded_bytes} stranded", row)
+    return f"With {row['allocator']}, {pattern} {outcome}"
 
 
 def _lost(row: Row) -> int:

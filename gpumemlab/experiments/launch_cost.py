@@ -49,7 +49,6 @@ def _unavoidable(gpu: GPU, found: Measurement) -> None:
         "other processes": startup.other_bytes or None,
         "context": context,
     }
-    found.profile = context_fields(gpu)
     found.findings = {"context_bytes": context, "every_process_bytes": None, "stack_threads": None}
     if context is None:
         found.skipped["context"] = "free memory cannot be read before the context exists"
@@ -89,7 +88,6 @@ def _options(gpu: GPU, parameters: LaunchParameters, found: Measurement) -> None
     before, batch, workspaces = gpu.free_memory(), parameters.fft_batch, {}
     for length in dict.fromkeys(parameters.fft_lengths):
         part = f"FFT of {batch:,} × {length:,}"
-        gpu.progress(0.5, f"planning the {part}")
         with found.step(part):
             workspace = workspaces[fft_key(length, batch)] = gpu.plan_fft(length, batch, keep=True)
             found.add("options", part=part, size_bytes=workspace)
@@ -104,7 +102,7 @@ def _options(gpu: GPU, parameters: LaunchParameters, found: Measurement) -> None
 
 
 def _measure(gpu: GPU, parameters: LaunchParameters) -> Measurement:
-    found = Measurement()
+    found = Measurement(profile=context_fields(gpu))
     _unavoidable(gpu, found)
     _options(gpu, parameters, found)
     return found

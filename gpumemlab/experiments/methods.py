@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from ..device.allocators import allocator_class
-from ..device.backends.base import Backend
+from ..device.backends import Backend
 from ..device.handle import GPU, Block, positive_size
 from ..model.errors import InputError, OutOfMemory, Skipped
 from ..model.schema import Listed, known_name

@@ -107,16 +107,15 @@ def measure(experiment: Experiment, device: object, values: Mapping[str, Any], *
 
 def open_result(folder: str | Path) -> Result:
     """Open a saved result, of one of our experiments or of your own notebook."""
-    path = Path(folder).expanduser()
-    return Result(read_bundle(path), path=path)
+    return Result(read_bundle(Path(folder).expanduser()))
 
 
 class Result:
     """One run of an experiment, or of a user's own notebook."""
 
-    def __init__(self, bundle: Bundle, note: str = "", path: Path | None = None) -> None:
+    def __init__(self, bundle: Bundle, note: str = "") -> None:
         self._bundle = bundle
-        self.path = path
+        self.path = bundle.folder
         self.record = record = bundle.record
         self.status = record.status
         self.reason = record.reason

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...device import driver
 from ...device.allocators import ALLOCATORS
-from ...device.backends.base import SHARED_FRACTION
+from ...device.backends import SHARED_FRACTION
 from ...device.profiles import profile
 from ...device.sharing import require_alone
 from ...device.workers import Session

@@ -32,9 +32,7 @@ class Memory:
         if library := ALLOCATORS[spec.allocator].pool:
             self._count_pool(gpu, library)
 
-        free_bytes, stack_now = profile.free_bytes, None
-        if not gpu.simulated:
-            free_bytes, stack_now = _read_now(gpu, profile)
+        free_bytes, stack_now = _read_now(gpu, profile)
         self.limit_costs = []  # what it costs to raise each of `spec.limits`
         if spec.heap:
             self.limit_costs.append(profile.heap_cost(spec.heap) + profile.heap_rules().module_bytes)
@@ -66,7 +64,9 @@ class Memory:
 
 
 def _read_now(gpu: DeviceInfo, profile: Profile) -> tuple[int, int | None]:
-    """The free memory that a context on a real GPU has, and its stack limit if this process has made that context."""
+    """The free memory that a context has, and its stack limit if this process has made that context."""
+    if gpu.simulated:
+        return profile.free_bytes, None
     if context := driver.own_context(gpu.ordinal):
         return context["free"], context["stack"]
     free = nvml.usage(gpu.spec).free_bytes

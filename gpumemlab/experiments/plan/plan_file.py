@@ -28,11 +28,15 @@ Source = str | Path | Mapping[str, Any] | Callable[[int], Any]
 class Request:
     """A buffer at one n."""
 
-    name: str
+    key: str | int  # its name, or else its number
     size: int
     copies: int = 1
     alignment: int = BASE_ALIGNMENT
     is_list: bool = False  # it has a count, even where that is 1 at this n
+
+    @property
+    def name(self) -> str:
+        return self.key if isinstance(self.key, str) else f"buffer {self.key}"
 
     @property
     def padded_size(self) -> int:
@@ -62,7 +66,7 @@ class Buffer(Schema):
         default_count = 0 if is_list else 1
         copies = default_count if self.count is None else self.count
         return Request(
-            self.name or f"buffer {number}",
+            self.name or number,
             self.size + self.size_per_item * n,
             copies + (self.count_per_item or 0) * n,
             max(self.alignment, BASE_ALIGNMENT),
@@ -127,16 +131,15 @@ class Demand:
         if not self._function:
             return [buffer.at(n, number) for number, buffer in enumerate(self.spec.buffers, 1)]
         sizes = self._function(n)
+        keys: Iterable[str | int] = count(1)
         if isinstance(sizes, Mapping):
-            names, sizes = map(str, sizes), sizes.values()
-        else:
-            names = map("buffer {}".format, count(1))
+            keys, sizes = map(str, sizes), sizes.values()
         if isinstance(sizes, str) or not isinstance(sizes, Iterable):
             sizes = [sizes]
         sizes = list(islice(sizes, MAX_BUFFERS + 1))
         if len(sizes) > MAX_BUFFERS:
             raise InputError(f"at n = {n:,} there are over {MAX_BUFFERS:,} buffers: use count_per_item instead")
-        return list(map(_request, names, sizes))
+        return list(map(_request, keys, sizes))
 
 
 def _read(source: Source) -> PlanFile:
@@ -149,12 +152,12 @@ def _read(source: Source) -> PlanFile:
     raise InputError(f"a plan is a file's path, its content as a dict, or a function of n, not {source!r:.60}")
 
 
-def _request(name: str, size: Any) -> Request:
+def _request(key: str | int, size: Any) -> Request:
     """The search may try an n whose sizes are beyond what `parse_size` allows. Those need only not fit."""
     is_number = isinstance(size, (int, Real))
     if is_number and size >= 0 and size % 1 == 0:
-        return Request(name, min(int(size), MAX_BYTES))
+        return Request(key, min(int(size), MAX_BYTES))
     try:
-        return Request(name, parse_size(size))
+        return Request(key, parse_size(size))
     except InputError as error:
-        raise InputError(f"buffers: {name!r}: {error}") from None
+        raise InputError(f"buffer {key!r}: {error}") from None

@@ -10,8 +10,7 @@ from typing import Any
 from ...device.allocators import ALLOCATORS
 from ...device.devices import DeviceInfo, resolve
 from ...device.handle import GPU
-from ...device.overhead import overhead
-from ...device.profiles import profile
+from ...device.profiles import overhead, profile
 from ...device.workers import Session
 from ...model.errors import InputError, Skipped
 from ...model.profile import Profile, fft_key

@@ -42,7 +42,8 @@ class Pricing:
     def largest_n(self) -> int:
         """The largest multiple of `multiple_of` that fits, or 0."""
         step, usable = self.memory.spec.multiple_of, sum(self.memory.regions)
-        first_size, guess = self._requested_bytes(step), 2 * step
+        first_size = self._requested_bytes(step)
+        guess = step * max(2, min(usable // (1 + first_size), MAX_GROWTH))
         # Costs are nearly linear, so lines from the first size lead close to the answer. Packing is slow, so the first
         # lines only add the sizes up.
         for cost in GUESSES * [self._requested_bytes] + GUESSES * [self._cost_bytes]:
