@@ -10,8 +10,7 @@ import numpy
 
 from ...device.allocators import allocator_name
 from ...device.devices import resolve
-from ...device.overhead import overhead, require_one_budget
-from ...device.profiles import profile
+from ...device.profiles import overhead, profile, require_one_budget
 from ...model.errors import InputError
 from ...model.layout import Array, Layout, layout_of
 from ...model.pytorch import Settings, with_pytorch
