@@ -1,1 +1,0 @@
-from . import SHARED_FRACTION, Backend  # noqa: F401

@@ -1,1 +1,0 @@
-from .profiles import overhead, require_one_budget  # noqa: F401
