@@ -32,7 +32,6 @@ dependencies:
   - psutil
   - pydantic>=2.10
   - pyyaml
-  - tqdm
   - tabulate
   - xopen>=2.0.2
   - pip

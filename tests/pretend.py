@@ -10,7 +10,8 @@ from support import H100
 
 from gpumemlab import OutOfMemory
 from gpumemlab.device import devices, driver, nvml
-from gpumemlab.model.pool import DeviceMemory, build_pool
+from gpumemlab.model.memory import DeviceMemory
+from gpumemlab.model.pool import build_pool
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.results.profiles import keep_profile
 
@@ -37,7 +38,7 @@ class Cache:
 
     def segments(self):
         """Each segment's blocks, as PyTorch lists them."""
-        for start, size in self.pool.segments.sizes.items():
+        for start, size, _, _ in self.pool.segments.reserved.values():
             blocks, end = [], start
             for address in sorted(address for address in self.live if start <= address < start + size):
                 blocks += [(address - end, "inactive"), (self.live[address], "active_allocated")]
@@ -49,7 +50,7 @@ class Cache:
         return sum(self.live.values())
 
     def free_bytes(self):
-        return self.pool.reserved_bytes - self.used_bytes()
+        return self.pool.segments.total_bytes - self.used_bytes()
 
     def n_free_blocks(self):
         return sum(block["state"] == "inactive" for blocks in self.segments() for block in blocks)
@@ -200,7 +201,7 @@ class Process:
             is_initialized=lambda: True,
             is_available=lambda: False,
             memory_allocated=lambda ordinal: cache_on(ordinal).used_bytes(),
-            memory_reserved=lambda ordinal: cache_on(ordinal).pool.reserved_bytes,
+            memory_reserved=lambda ordinal: cache_on(ordinal).pool.segments.total_bytes,
             memory_stats=lambda ordinal: {"requested_bytes.all.peak": cache_on(ordinal).peak},
             reset_peak_memory_stats=reset_peak,
             empty_cache=self.gpu.torch.free_all_blocks,

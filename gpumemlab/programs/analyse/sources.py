@@ -40,11 +40,6 @@ class Source:
     idle: bool = False  # nothing happened on this GPU, while a history was recorded on another
     wrapped: bool = False  # the history lost its start
 
-    @property
-    def usage(self) -> Source:
-        """Another name for the source itself."""
-        return self
-
     @cached_property
     def has_lines(self) -> bool:
         return any(self.trace.where)

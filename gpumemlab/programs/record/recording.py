@@ -66,7 +66,7 @@ class Recording(Answer):
     def __exit__(self, *exception: Any) -> None:
         self._watches.close()
         self._has_ended = True
-        self._sources.sort(key=lambda source: (not source.trace.failures, -source.usage.peak_bytes))
+        self._sources.sort(key=lambda source: (not source.trace.failures, -source.peak_bytes))
         for name in LIBRARIES:
             if name not in self._libraries and sys.modules.get(name):
                 self.notes.append(f"{name} was imported while recording: import it first to see its allocations.")
@@ -142,7 +142,7 @@ class Recording(Answer):
 
     @property
     def peak_bytes(self) -> int:
-        return self._shown.usage.peak_bytes
+        return self._shown.peak_bytes
 
     @property
     def lines(self) -> list[Row]:
@@ -159,7 +159,7 @@ class Recording(Answer):
                 "blocks": row["blocks"],
                 "allocated_bytes": row["held_bytes"],
             }
-            for row in self._shown.usage.lines
+            for row in self._shown.lines
         ]
 
     def save(self, path: str | Path) -> None:
