@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -31,16 +30,14 @@ class Comparison(Answer):
         self.pairs = _pair_up(side_a, side_b)
         self._is_fleet = len(side_a) + len(side_b) > 2
         self.differences: list[Row] = []
-        self.gpus: list[Row] = []
         for pair in self.pairs:
             # A pair goes by its name in the fleet, where the other side is one reference.
             gpu = {"gpu": (pair.b if len(side_b) > 1 else pair.a).name} if self._is_fleet else {}
             self.differences += [gpu | row for row in pair.differences]
-            names = {"a": pair.a.name, "b": pair.b.name, "paired_by": pair.paired_by}
-            self.gpus.append(names | {"compared": len(pair.compared), "outcome": pair.outcome})
+        self.gpus = [pair.row for pair in self.pairs]
         self.compared = sum(row["compared"] for row in self.gpus)
         self.drift = bool(self.differences)
-        self.passed = all(pair.outcome == "steady" for pair in self.pairs)
+        self.passed = all(row["outcome"] == "steady" for row in self.gpus)
 
         self.notes = list(dict.fromkeys(note for pair in self.pairs for note in pair.notes))
         paired = {gpu for pair in self.pairs for gpu in (pair.a, pair.b)}
@@ -86,8 +83,8 @@ def _pair_up(side_a: list[Gpu], side_b: list[Gpu]) -> list[Pair]:
     for b in side_b:
         same_model = [a for a in side_a if a.model == b.model]
         if same_model and b.uuid not in by_uuid:
-            uses = Counter(pair.a for pair in pairs)
-            pairs.append(Pair(min(same_model, key=lambda a: (uses[a], a.name != b.name)), b, "model"))
+            taken = [pair.a for pair in pairs]
+            pairs.append(Pair(min(same_model, key=taken.count), b, "model"))
     return pairs
 
 
@@ -101,7 +98,7 @@ def _read_side(source: str | Path) -> list[Gpu]:
         return [_gpu_of(path)]
 
     damaged: list[str] = []
-    gpus = group_by_gpu(bundle.record for bundle in read_all([path], damaged, without=dropped_runs([path])))
+    gpus = group_by_gpu(bundle.record for bundle in read_all([path], damaged, dropped_runs([path])))
     if damaged:
         raise InputError(f"cannot compare a damaged result: {damaged[0]}")
     # A GPU that ran under several drivers counts under the last.

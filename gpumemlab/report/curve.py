@@ -53,9 +53,8 @@ class Curve(Answer):
         """
         axes = [axis for axis in axes if axis.swept and axis.numeric] or axes
         charts = (Chart(*quantity, axis, self._axes.values()) for quantity in quantities.items() for axis in axes)
-        return sorted(
-            (chart for chart in charts if chart.has_a_line), key=lambda chart: (not chart.moves, chart.is_constant)
-        )
+        drawable = (chart for chart in charts if chart.has_a_line)
+        return sorted(drawable, key=lambda chart: (not chart.moves, chart.is_constant))
 
     def introduction(self) -> str:
         varied = list(map(heading, self.axes))

@@ -124,7 +124,7 @@ def _space_evenly(ax: Axes, places: list[float]) -> None:
     steps = range(len(places))
     ax.set_xscale("function", functions=(lambda x: interp(x, places, steps), lambda x: interp(x, steps, places)))
     ax.set_xticks([])  # ticks take most of the time of drawing
-    ax.spines["left"].set_position(("outward", 10))
+    ax.tick_params("y", pad=8)  # clear of the first markers
 
 
 def _label_x(ax: Axes, axis: Axis) -> None:
@@ -143,6 +143,6 @@ def _y_scale(ax: Axes, chart: Chart) -> None:
         ax.locator_params("y", nbins=4, integer=isinstance(chart.figures[-1], int))
     ax.minorticks_off()
     if is_size(chart.quantity):
-        byte_axis(ax, "y", log=log, ticks=4)
+        byte_axis(ax, "y", log=log, ticks=3)
     else:
         ax.yaxis.set_major_formatter("{x:.1%}" if is_share(chart.quantity) else lambda y, _: cell(chart.quantity, y))

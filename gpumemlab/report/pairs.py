@@ -60,31 +60,31 @@ class Pair:
     def __init__(self, a: Gpu, b: Gpu, paired_by: str) -> None:
         self.a = a
         self.b = b
-        self.paired_by = paired_by
         studies = studies_of([a, b]) if a.records and b.records else []  # a profile has no findings to compare
         runs = [run for study in studies for run in study.best]
         on_both = {label for label, sides in Counter(map(_label, runs)).items() if sides > 1}
         blank = on_both & {_label(run) for run in runs if not run.good_repeats}  # on either side
         in_a, in_b = _figures(a, runs, blank), _figures(b, runs, blank)
 
-        self.compared = [name for name in in_a if name in in_b]
+        compared = [name for name in in_a if name in in_b]
         free_moved = abs(a.profile.free_bytes - b.profile.free_bytes) if a.profile and b.profile else 0
         self.differences: list[Row] = [
             {"name": name, "a": in_a[name], "b": in_b[name]}
-            for name in self.compared
+            for name in compared
             if not _agree(in_a[name], in_b[name], _allowed(name, free_moved))
         ]
 
-        only_a, only_b = sorted(in_a.keys() - in_b.keys()), sorted(in_b.keys() - in_a.keys())
-        telling = len(set(self.compared) - BASICS) - len(blank)
+        only_a, only_b = in_a.keys() - in_b.keys(), in_b.keys() - in_a.keys()
+        telling = len(set(compared) - BASICS) - len(blank)
         fewer_left, more_left = sorted([len(only_a), len(only_b)])
         covers_smaller_side = telling >= max(1, fewer_left)  # so half of it or more was compared
         covers_larger_side = telling >= min(more_left, PLENTY)
         mostly_ran = 2 * len(blank) <= len(on_both)
         if self.differences:
-            self.outcome = "drift"
+            outcome = "drift"
         else:
-            self.outcome = "steady" if covers_smaller_side and covers_larger_side and mostly_ran else "cannot tell"
+            outcome = "steady" if covers_smaller_side and covers_larger_side and mostly_ran else "cannot tell"
+        self.row = {"a": a.name, "b": b.name, "paired_by": paired_by, "compared": len(compared), "outcome": outcome}
 
         self.notes = []  # what is not drift, and what could not be compared
         for name in "name", "origin", "driver":
@@ -94,7 +94,7 @@ class Pair:
         self.notes += [f"Not compared: {label}, which failed or was skipped." for label in sorted(blank)]
         for side, names in ("A", only_a), ("B", only_b):
             if names:
-                self.notes.append(f"Not compared, as only {side} has: {shorten(', '.join(names), width=120)}")
+                self.notes.append(f"Not compared, as only {side} has: {shorten(', '.join(sorted(names)), width=120)}")
 
 
 def _label(run: Run) -> str:

@@ -40,8 +40,11 @@ class Scrubber:
     """Cuts local folders, machines' addresses and this environment's secrets from text. Doing so twice is harmless."""
 
     def __init__(self) -> None:
-        secrets = ((name, value) for name, value in os.environ.items() if SECRET_VARIABLE.search(name))
-        self._secrets = {value: name for name, value in secrets if len(value) >= SHORTEST_SECRET}
+        self._secrets = {
+            value: name
+            for name, value in os.environ.items()
+            if SECRET_VARIABLE.search(name) and len(value) >= SHORTEST_SECRET
+        }
 
     def text(self, text: str) -> str:
         for value, name in self._secrets.items():

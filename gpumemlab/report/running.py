@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from ..batch.execute import EXECUTED
@@ -49,8 +50,8 @@ class Run(Answer):
                 figures = flatten(record.findings).items()
                 sentences += [f"{finding_name(name)}: {cell(name, value)}" for name, value in figures]
             sentences += [f"Fix: {line}" for line in record.advice]
-            sentences += [f"  {line}" for line in record.code.splitlines() if line]
-            lines += [title, *(f"  {line}" for line in sentences), ""]
+            sentences += indent(record.code, "  ").splitlines()
+            lines += [title, indent("\n".join(sentences), "  "), ""]
         if self.profile:
             lines.append(f"Profile: {self.profile}")
         return [*lines, f"Report:  {self.site.report}", f"To mail: {self.site.standalone}"]
@@ -84,10 +85,9 @@ def run(names: Iterable[str], device: object, pairs: list[tuple[str, Any]], out:
 
 
 def _save(job: Job, bundle: Bundle, folder: Path) -> Record:
-    files = dict(bundle.files)
-    if EXECUTED in files:
-        files[NOTEBOOK] = notebook_page(files[EXECUTED], bundle.record, job.notebook.folder)
-    Bundle(bundle.record, files).save(folder)
+    if EXECUTED in bundle.files:
+        bundle.files[NOTEBOOK] = notebook_page(bundle.files[EXECUTED], bundle.record, job.notebook.folder)
+    bundle.save(folder)
     return bundle.record
 
 
@@ -98,9 +98,10 @@ def _write_profile(records: list[Record], folder: Path) -> Path | None:
     if not parts:
         return None
     profile = Profile.merged(parts)
-    write_file(folder / "profile.json", profile.to_json())
+    path = folder / "profile.json"
+    write_file(path, profile.to_json())
     keep_profile(profile, whole=len(parts) == len(NAMES) and not any(record.skipped for record in ours))
-    return folder / "profile.json"
+    return path
 
 
 @dataclass(repr=False)
@@ -141,21 +142,20 @@ def sweep(
     With `rerun`, the runs that are done are run again too.
     """
     grid = Grid(source)
-    folder = Path(out).expanduser() if dry_run else writable_folder(out)
-    done = _finished_keys(folder) if folder.is_dir() and not rerun else set()
-    statuses: dict[str, str] = dict.fromkeys(done, "reused")
-
-    def store(job: Job, bundle: Bundle) -> None:
-        statuses[job.key] = _save(job, bundle, folder).status
-
     with ExitStack() as stack:
         machine = Machine()
         if client or scheduler:
             from ..batch.cluster import Cluster, connect  # Dask takes a second to import
 
-            machine = Cluster(client or stack.enter_context(connect(str(scheduler), tls)), grid.needs_gpus)
-        jobs = grid.jobs(machine.gpus() if grid.needs_gpus else [])
-        interrupted = not dry_run and run_jobs([job for job in jobs if job.key not in done], machine, store)
+            machine = Cluster(client or stack.enter_context(connect(str(scheduler), tls)))
+        jobs = grid.jobs(machine.gpus)
+        folder = Path(out).expanduser() if dry_run else writable_folder(out)
+        statuses = _reusable(folder) if folder.is_dir() and not rerun else {}
+
+        def store(job: Job, bundle: Bundle) -> None:
+            statuses[job.key] = _save(job, bundle, folder).status
+
+        interrupted = not dry_run and run_jobs([job for job in jobs if job.key not in statuses], machine, store)
     runs = [_row(job, statuses.get(job.key, "to run")) for job in jobs]
     if dry_run:
         return Sweep(runs)
@@ -165,10 +165,10 @@ def sweep(
     return Sweep(runs, site.report, site.standalone, interrupted)
 
 
-def _finished_keys(folder: Path) -> set[str]:
+def _reusable(folder: Path) -> dict[str, str]:
     """Find the runs that are done. A real GPU's skip may have been another program's doing, so it is tried again."""
-    records = [bundle.record for bundle in read_all([folder], damaged=[]) if bundle.record.status != "failed"]
-    return {record.key for record in records if record.status == "ok" or record.simulated}
+    records = (bundle.record for bundle in read_all([folder], damaged=[]) if bundle.record.status != "failed")
+    return {record.key: "reused" for record in records if record.status == "ok" or record.simulated}
 
 
 def _row(job: Job, status: str) -> Row:

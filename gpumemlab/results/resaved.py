@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # Every table is written with the column `origin`, which tells its header from a title above it.
 OUR_HEADER = re.compile(rb"\w.*,origin\n")
-SPREADSHEET_CELL = re.compile(rb'"-?\d|E\+\d')  # "1,024" and 1.49557E+11
+QUOTED_NUMBER = re.compile(rb'"-?\d')  # "1,024"
 DECIMAL_COMMA = r"^(-?\d+),(\d+([eE][+-]?\d+)?)$"
 ROUNDED = r"-?\d(?:[.,]\d+)?E\+\d+"
 
@@ -25,7 +25,7 @@ ROUNDED = r"-?\d(?:[.,]\d+)?E\+\d+"
 def as_written(content: bytes, rows: int, path: Path) -> bytes:
     """Give a table back its commas, its decimal points and a line for each row. Lost figures are an InputError."""
     has_every_line = content.endswith(b"\n") and content.count(b"\n") == rows + 1
-    if has_every_line and OUR_HEADER.match(content) and not SPREADSHEET_CELL.search(content):
+    if has_every_line and OUR_HEADER.match(content) and not QUOTED_NUMBER.search(content) and b"E+" not in content:
         return content  # parsing every table would take most of the time that a large site needs
     import pandas
 

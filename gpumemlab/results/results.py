@@ -140,7 +140,7 @@ class Bundle:
     """A whole result in memory."""
 
     record: Record
-    files: Mapping[str, bytes]
+    files: dict[str, bytes]
     folder: Path | None = None  # where it was read from
     notebook_is_private: bool = False  # whether the notebook's page in that folder must not be published
     added_columns: dict[str, dict[str, float]] = field(default_factory=dict)  # by table, where its file lacks them
@@ -216,9 +216,8 @@ def site_copies(site: Path) -> list[Path]:
 
 def dropped_runs(folders: Iterable[str | Path]) -> set[str]:
     """Find the ids that were dropped from these sites, or from these folders' own reports."""
-    roots = [Path(folder).expanduser() for folder in folders]
-    sites = [*roots, *(root / "report" for root in roots)]
-    return {mark.stem for site in sites for mark in site.glob(f"runs/*{DROPPED}")}
+    patterns = f"runs/*{DROPPED}", f"report/runs/*{DROPPED}"
+    return {mark.stem for folder in folders for pattern in patterns for mark in Path(folder).expanduser().glob(pattern)}
 
 
 def result_folders(root: str | Path) -> Iterator[Path]:
@@ -226,11 +225,12 @@ def result_folders(root: str | Path) -> Iterator[Path]:
     root = Path(root).expanduser()
     if not root.is_dir():
         raise InputError(f"{root} is not a folder of results")
+    copies: set[Path] = set()
     for path, folders, files in os.walk(root):
         parent = Path(path)
         if RECORD in files:
             yield parent
-        copies = set(site_copies(parent.parent)) if parent != root and parent.name == "runs" else ()
+        copies.update(site_copies(parent))
         folders[:] = sorted(name for name in folders if not name.startswith(PARTIAL) and parent / name not in copies)
     yield from site_copies(root)
 
