@@ -96,14 +96,14 @@ class Chart:
     @property
     def title(self) -> str:
         """The finding, such as `cost rises with size: 1 KiB to 200 MiB`. A trend must hold for every series."""
-        ends = self.figures[0], self.figures[-1]
+        low, high = cell(self.quantity, self.figures[0]), cell(self.quantity, self.figures[-1])
         trend = "varies" if self.moves else "shows no trend"
+        span = f"between {low} and {high}"
         if self._always("rises"):
-            trend = "rises"
+            trend, span = "rises", f"{low} to {high}"
         elif self._always("falls"):
-            trend, ends = "falls", ends[::-1]
-        span = " to ".join(dict.fromkeys(cell(self.quantity, end) for end in ends))
-        return f"{finding_name(self.quantity)} {trend} with {heading(self.axis.name)}: {span}"
+            trend, span = "falls", f"{high} to {low}"
+        return f"{finding_name(self.quantity)} {trend} with {heading(self.axis.name)}: {low if low == high else span}"
 
     def _always(self, trend: str) -> bool:
         return self.axis.numeric and all(own == {trend} for own in self.trends.values())

@@ -13,6 +13,7 @@ from ..plots.text import cell, heading, is_share, is_size
 from ..results.results import grouped
 from .charts import Axis, Chart, Line, Point, listed
 from .gpus import Gpu, joint_name
+from .studies import finding_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -53,6 +54,7 @@ def draw(chart: Chart, most_panels: int = MOST_PANELS) -> Picture:
     _y_scale(ax, chart)  # which the panels share
 
     picture.suptitle(wrap_title(chart.title, columns=48), x=0.02, ha="left", size=11, weight="bold")
+    picture.supylabel(finding_name(chart.quantity), fontsize=10)
     notes = _wrapped(notes)
     picture.legend(
         handles.values(),
@@ -143,6 +145,6 @@ def _y_scale(ax: Axes, chart: Chart) -> None:
         ax.locator_params("y", nbins=4, integer=isinstance(chart.figures[-1], int))
     ax.minorticks_off()
     if is_size(chart.quantity):
-        byte_axis(ax, "y", log=log, ticks=3)
+        byte_axis(ax, "y", log=log, ticks=4)
     else:
         ax.yaxis.set_major_formatter("{x:.1%}" if is_share(chart.quantity) else lambda y, _: cell(chart.quantity, y))

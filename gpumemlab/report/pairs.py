@@ -55,7 +55,13 @@ TOLERANCES = {
 
 
 class Pair:
-    """What moved between GPU `a` of one side and GPU `b` of the other."""
+    """What moved between GPU `a` of one side and GPU `b` of the other.
+
+    Where nothing moved, the outcome is still "cannot tell" if any of these is true:
+    - The sides share under half of the figures of the smaller side. The BASICS do not count.
+    - They share fewer than PLENTY, and also under half of the figures of the larger side.
+    - Most of the runs that both sides made have no findings.
+    """
 
     def __init__(self, a: Gpu, b: Gpu, paired_by: str) -> None:
         self.a = a
@@ -77,7 +83,7 @@ class Pair:
         only_a, only_b = in_a.keys() - in_b.keys(), in_b.keys() - in_a.keys()
         telling = len(set(compared) - BASICS) - len(blank)
         fewer_left, more_left = sorted([len(only_a), len(only_b)])
-        covers_smaller_side = telling >= max(1, fewer_left)  # so half of it or more was compared
+        covers_smaller_side = telling >= max(1, fewer_left)
         covers_larger_side = telling >= min(more_left, PLENTY)
         mostly_ran = 2 * len(blank) <= len(on_both)
         if self.differences:
