@@ -10,7 +10,7 @@ import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, cycle
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..model.sizes import format_size
 from .colours import INK, PALE
@@ -23,15 +23,15 @@ MARKERS = "os^Dvx+<>"
 Series = Mapping[str, Mapping[str, float]]  # by series, then by category
 
 
-def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y", legend: bool = True) -> Axes:
+def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y") -> Axes:
     """Give a plot its title, which states the finding, and its labels, grid and legend."""
     ax.set_title(wrap_title(title), loc="left", fontsize=11.5, fontweight="bold", color=INK, y=1.02)
     ax.set(xlabel=x, ylabel=y)
     if grid:
         ax.grid(axis=grid, color=PALE)
     _, labels = ax.get_legend_handles_labels()
-    if legend and labels:
-        add_legend(ax)
+    if labels:  # beside the plot, the legend covers nothing
+        ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
     return ax
 
 
@@ -39,11 +39,6 @@ def wrap_title(title: str, columns: int = 64) -> str:
     """Break a title into lines, and part no figure from its unit."""
     glued = re.sub(r"(?<=\d) (?=(([KMGT]i)?B|[mµ]?s)\b)", "\N{NO-BREAK SPACE}", title)
     return textwrap.fill(glued, columns, break_on_hyphens=False).replace("\N{NO-BREAK SPACE}", " ")
-
-
-def add_legend(ax: Axes, **options: Any) -> None:
-    """Put the legend beside the plot, where it covers nothing."""
-    ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9, **options)
 
 
 def byte_axis(ax: Axes, which: str, log: bool = False, ticks: int = 7) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cache
 from textwrap import shorten
@@ -90,17 +91,26 @@ class Pair:
             outcome = "drift"
         else:
             outcome = "steady" if covers_smaller_side and covers_larger_side and mostly_ran else "cannot tell"
-        self.row = {"a": a.name, "b": b.name, "paired_by": paired_by, "compared": len(compared), "outcome": outcome}
+        self.row: Row = {
+            "a": a.name,
+            "b": b.name,
+            "paired_by": paired_by,
+            "compared": len(compared),
+            "outcome": outcome,
+        }
 
-        self.notes = []  # what is not drift, and what could not be compared
-        for name in "name", "origin", "driver":
-            of_a, of_b = getattr(a.profile, name, None), getattr(b.profile, name, None)
-            if of_a and of_b and of_a != of_b:
-                self.notes.append(f"Not drift: {name} is {of_a} in A and {of_b} in B.")
+        self.notes = list(_identity_notes(a, b))
         self.notes += [f"Not compared: {label}, which failed or was skipped." for label in sorted(blank)]
         for side, names in ("A", only_a), ("B", only_b):
             if names:
                 self.notes.append(f"Not compared, as only {side} has: {shorten(', '.join(sorted(names)), width=120)}")
+
+
+def _identity_notes(a: Gpu, b: Gpu) -> Iterator[str]:
+    for name in "name", "origin", "driver":
+        of_a, of_b = getattr(a.profile, name, None), getattr(b.profile, name, None)
+        if of_a and of_b and of_a != of_b:
+            yield f"Not drift: {name} is {of_a} in A and {of_b} in B."
 
 
 def _label(run: Run) -> str:

@@ -41,7 +41,8 @@ REWORDED_AFTER_FORMAT_1 = {  # patterns in result.json
     r" \(process id [\d, ]+\)": "",  # of the other programs on a GPU
 }
 Word = Annotated[str, Field(pattern=r"^\w[\w-]{0,63}$")]  # safe as a file name
-Item, Key = TypeVar("Item"), TypeVar("Key")
+Item = TypeVar("Item")
+Key = TypeVar("Key")
 
 
 def as_word(text: object) -> str:
@@ -143,7 +144,7 @@ class Bundle:
     files: dict[str, bytes]
     folder: Path | None = None  # where it was read from
     notebook_is_private: bool = False  # whether the notebook's page in that folder must not be published
-    added_columns: dict[str, dict[str, float]] = field(default_factory=dict)  # by table, where its file lacks them
+    empty_columns: dict[str, list[str]] = field(default_factory=dict)  # by table: those that its format did not have
 
     def save(self, parent: Path) -> Path:
         return write_folder(parent / new_name(self.record.experiment), {**self.files, RECORD: self.record.to_json()})
@@ -152,7 +153,10 @@ class Bundle:
         import pandas
 
         table = pandas.read_csv(BytesIO(self.files[f"{name}.csv"]), keep_default_na=False, na_values=[""])
-        return with_whole_numbers(table.assign(**self.added_columns.get(name, {})))
+        table = with_whole_numbers(table)
+        for column in self.empty_columns.get(name, ()):
+            table[column] = math.nan
+        return table
 
 
 def with_whole_numbers(table: pandas.DataFrame) -> pandas.DataFrame:
@@ -189,7 +193,8 @@ def _migrated(bundle: Bundle) -> Bundle:
             text = re.sub(old, new, text)
         bundle.record = Record.model_validate_json(text)
         bundle.notebook_is_private = True  # it has local folders
-        bundle.added_columns = {"blocks": {"taken_bytes": math.nan}}  # fragmentation did not measure it
+        if record.experiment == "fragmentation":
+            bundle.empty_columns = {"blocks": ["taken_bytes"], "outcome": ["stranded_bytes", "live_bytes"]}
     if record.format_version <= 2 and record.status == "failed":  # its text may name a folder, a worker or a secret
         exception = re.match(r"\w+(?=: )", record.reason)
         bundle.record = bundle.record.model_copy(update={"error": exception[0] if exception else "an error"})
