@@ -183,6 +183,11 @@ def test_any_growth_with_n():
     assert gpumemlab.plan(lambda n: [2 * MiB] * n, "sim:h100", gpu_memory="2 GiB", reserve=0).n == 519
 
 
+def test_the_search_stays_near_the_answer_where_rounding_is_most_of_the_cost():
+    made = gpumemlab.plan(lambda n: [400] * n, "sim:rtx2070-windows", allocator="managed", reserve=0)
+    assert made.n == made.available_bytes // 65_536  # by their sizes alone, it would try 17 million buffers
+
+
 def test_too_many_buffers_are_counted_before_they_are_read():
     with pytest.raises(InputError, match="at most 1,000,000"):
         gpumemlab.plan({"buffers": ["no buffer"] * 1_000_001}, "sim:h100")

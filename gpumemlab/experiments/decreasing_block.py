@@ -150,11 +150,12 @@ def measure(session: Session, parameters: BlockParameters) -> Measurement:
     is a function of the handle and the first block size.
     """
     found = session.run(_measure, parameters)
-    outcomes = sorted(found.rows("outcome"), key=itemgetter("stranded_bytes"))
+    left_free = itemgetter("stranded_bytes")
+    outcomes = sorted(found.rows("outcome"), key=left_free)
     worst_by_loop = {row["strategy"]: row for row in outcomes}  # a later row replaces an earlier, better one
-    for row in sorted(worst_by_loop.values(), key=outcomes.index):  # the worst of all comes last, and titles the plots
-        left = "The {strategy} loop leaves up to {stranded_bytes} free, from a start of {start_bytes:exact}"
-        found.say(worded(left, row), "descent", "stranded")
+    for row in sorted(worst_by_loop.values(), key=left_free):  # the worst of all comes last, and titles the plots
+        sentence = "The {strategy} loop leaves up to {stranded_bytes} free, from a start of {start_bytes:exact}"
+        found.say(worded(sentence, row), "descent", "stranded")
     if not outcomes:
         found.unanswered = "none of the loops could be run"
     return found
@@ -167,7 +168,8 @@ def descent(table: DataFrame, title: str, ax: Axes) -> Axes:
     for (name, _), rows in table.groupby(["strategy", "start_bytes"], sort=False):
         rows = rows.loc[rows.block_bytes.idxmax() :]
         sizes, free = rows.block_bytes, rows.free_bytes.clip(lower=1)
-        ax.plot(sizes, free, "X-", markevery=[-1], ms=10, alpha=0.7, color=colours[name], label=labels.pop(name, None))
+        label = labels.pop(name, None)
+        ax.plot(sizes, free, "X-", markevery=[-1], markersize=10, alpha=0.7, color=colours[name], label=label)
     byte_axis(ax, "x", log=True)
     byte_axis(ax, "y", log=True)
     ax.invert_xaxis()

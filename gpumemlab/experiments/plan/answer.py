@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import starmap
 from typing import Any
 
@@ -106,18 +106,14 @@ class Plan(Answer):
             raise InputError("this process has a CUDA context, so a worker's would not fit beside it: use allocate()")
         require_few(self._requests)
         packed = self.pricing.packed  # and not `fits`, as a worker's pool has no limit
-        sizes, next_n = [self.shown_n], self.shown_n + self.spec.multiple_of
-        if self.n and not self.spec.reserve and not packed(next_n).fits:
-            sizes.append(next_n)
-        allocator = self._worker_allocator()
-        with Session(self.target, allow_fill=allow_fill, processes=len(sizes), allocators=[allocator]) as session:
-            found = {n: session.run(allocates, allocator, self.spec.limits, self.pricing.requests(n)) for n in sizes}
-        as_predicted = all(found[n] == packed(n).fits for n in sizes)
-        self._proof = {
-            "allocates": found[self.shown_n],
-            "next_allocates": found.get(next_n),
-            "as_predicted": as_predicted,
-        }
+        next_n, allocator = self.shown_n + self.spec.multiple_of, self._worker_allocator()
+        with Session(self.target, allow_fill=allow_fill, processes=2, allocators=[allocator]) as session:
+            attempt = partial(session.run, allocates, allocator, self.spec.limits)
+            allocated, next_allocated = attempt(self._requests), None
+            if self.n and not self.spec.reserve and not packed(next_n).fits:
+                next_allocated = attempt(self.pricing.requests(next_n))
+        as_predicted = allocated == packed(self.shown_n).fits and not next_allocated
+        self._proof = {"allocates": allocated, "next_allocates": next_allocated, "as_predicted": as_predicted}
         return self._proof
 
     def _worker_allocator(self) -> str:

@@ -61,11 +61,12 @@ def solve(demand: Demand, memory: Memory, workspace: Workspace) -> tuple[Pricing
     """The plan's costs, and its largest n. An FFT's workspace is measured at one n, and scaled to the others."""
 
     def measured_at(measured_n: int) -> Pricing:
-        measured = [(fft, workspace(fft.length, fft.batch_at(measured_n))) for fft in demand.spec.fft]
-
         def requests(n: int) -> list[Request]:
-            ffts = [Request(fft.name, size * fft.batch_at(n) // fft.batch_at(measured_n)) for fft, size in measured]
-            return demand.at(n) + ffts
+            listed = demand.at(n)
+            for fft in demand.spec.fft:
+                batch = fft.batch_at(measured_n)
+                listed.append(Request(fft.name, workspace(fft.length, batch) * fft.batch_at(n) // batch))
+            return listed
 
         return Pricing(memory, requests)
 

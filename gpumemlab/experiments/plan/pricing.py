@@ -12,7 +12,7 @@ from ...model.sizes import MAX_BYTES
 from .memory import Memory
 from .plan_file import Request
 
-GUESSES = 3
+GUESSES = 4
 MAX_GROWTH = 1024  # of n from one guess to the next, since a function may build a list that long
 
 
@@ -29,12 +29,6 @@ class Pricing:
         runs = [(request.padded_size, request.copies) for request in self.requests(n)]
         return pack(memory.profile.allocators, memory.spec.allocator, [first + more_bytes, *others], runs, memory.gaps)
 
-    def _requested_bytes(self, n: int) -> int:
-        return sum(request.size * request.copies for request in self.requests(n))
-
-    def _cost_bytes(self, n: int) -> int:
-        return sum(self.packed(n).costs)
-
     def fits(self, n: int) -> bool:
         packed = self.packed(n)
         return packed.fits and packed.pool_bytes <= self.memory.pool_headroom_bytes
@@ -42,12 +36,11 @@ class Pricing:
     def largest_n(self) -> int:
         """The largest multiple of `multiple_of` that fits, or 0."""
         step, usable = self.memory.spec.multiple_of, sum(self.memory.regions)
-        first_size = self._requested_bytes(step)
-        guess = step * max(2, min(usable // (1 + first_size), MAX_GROWTH))
-        # Costs are nearly linear, so lines from the first size lead close to the answer. Packing is slow, so the first
-        # lines only add the sizes up.
-        for cost in GUESSES * [self._requested_bytes] + GUESSES * [self._cost_bytes]:
-            growth = cost(guess) - first_size
+        first_size = sum(request.size * request.copies for request in self.requests(step))
+        guess = step * min(MAX_GROWTH, 1 + usable // (1 + first_size))
+        # Packing is slow and costs are nearly linear, so lines from the first size lead close to the answer.
+        for _ in range(GUESSES):
+            growth = sum(self.packed(guess).costs) - first_size
             on_the_line = step + (guess - step) * (usable - first_size) // growth if growth > 0 else MAX_BYTES
             guess = max(step, min(on_the_line, MAX_GROWTH * guess))
         n = largest(self.fits, guess, MAX_BYTES, step)
