@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from heapq import heappop, heappush
+from itertools import count
 
 from .errors import OutOfMemory
 from .sizes import MiB, round_up
@@ -16,6 +17,8 @@ UNLIMITED = 1 << 61
 # The driver reserves addresses downwards, 32 MiB at a time, and first tries the unused ends of the newest reservations.
 ALIGNMENT, RESERVATION, ENDS_TRIED = 2 * MiB, 32 * MiB, 32
 RANGE_BYTES = 1 << 44
+
+_entry_numbers = count(1)
 
 
 class DeviceMemory:
@@ -157,8 +160,7 @@ class Span:
     free_list: FreeList
     before: Span | None = None
     after: Span | None = None
-    free: bool = False
-    rank: int = 0  # among equal gaps, the lowest is taken first
+    entry: int = 0  # for a gap, the number of its entry in the free list; 0 for any other span
 
     @property
     def end(self) -> int:
@@ -188,7 +190,8 @@ class Span:
         return part
 
     def join(self, after: Span) -> Span:
-        """Grow over the next span."""
+        """Grow over the next span, which leaves its free list if it is in one."""
+        after.entry = 0
         self.size += after.size
         self.after = after.after
         if self.after:
@@ -196,14 +199,17 @@ class Span:
         return self
 
     def joined_with_gaps(self) -> Span:
-        """One span for this and the gap on either side, which leaves its free list."""
+        """One span for this and the gap on either side, which must then be listed again or released."""
         before, after = self.before, self.after
-        if after and after.free:
-            after.free_list.remove(after)
+        if after and after.entry:
             self.join(after)
-        if before and before.free:
-            before.free_list.remove(before)
+        if before and before.entry:
             return before.join(self)
+        return self
+
+    def unlist(self) -> Span:
+        """Take a gap out of its free list."""
+        self.entry = 0
         return self
 
 
@@ -215,41 +221,32 @@ class FreeList:
         self.private = private  # a CUDA graph's pool, which gives nothing back while it exists
         self.holes: set[Span] = set()  # what is not mapped of an expandable range; the last hole has no end
         self._by_age = by_age
-        self._added = 0
-        self._gaps: dict[int, Span] = {}  # by rank
-        # An index into `_gaps`. It keeps the entries of removed gaps until a search meets them, which is cheaper.
-        self._sizes: list[int] = []
-        self._ranks: dict[int, list[int]] = {}  # a heap for each size
+        # For each size, a heap of entries: a rank, a number and a gap. An entry counts while the gap has its number.
+        # Those that no longer count stay until a search meets them, which is cheaper than looking for them.
+        self._entries: dict[int, list[tuple[int, int, Span]]] = {}
+        self._sizes: list[int] = []  # in order
 
     def add(self, gap: Span) -> None:
-        self._added += 1
-        gap.free = True
-        gap.rank = rank = self._added if self._by_age else gap.start
-        self._gaps[rank] = gap
-        size = gap.size
-        if size in self._ranks:
-            heappush(self._ranks[size], rank)
+        gap.entry = number = next(_entry_numbers)
+        entry = number if self._by_age else gap.start, number, gap
+        if gap.size in self._entries:
+            heappush(self._entries[gap.size], entry)
         else:
-            self._ranks[size] = [rank]
-            insort(self._sizes, size)
-
-    def remove(self, gap: Span) -> None:
-        gap.free = False
-        del self._gaps[gap.rank]
+            self._entries[gap.size] = [entry]
+            insort(self._sizes, gap.size)
 
     def take(self, minimum: int, below: int = UNLIMITED * 2) -> Span | None:
         """Remove and return the smallest gap of at least `minimum` bytes, if it is smaller than `below`."""
         sizes = self._sizes
         index = bisect_left(sizes, minimum)
-        while index < len(sizes) and sizes[index] < below:
-            size = sizes[index]
-            ranks = self._ranks[size]
-            gap = self._gaps.get(heappop(ranks))
-            if not ranks:
-                del self._ranks[size], sizes[index]
-            if gap and gap.size == size:
-                gap.free = False
-                return self._gaps.pop(gap.rank)
+        while index < len(sizes) and (size := sizes[index]) < below:
+            entries = self._entries[size]
+            _, number, gap = heappop(entries)
+            if not entries:
+                del self._entries[size], sizes[index]
+            if gap.entry == number:
+                gap.entry = 0
+                return gap
         return None
 
     def best_with_growth(self, gap: Span, below: int) -> Span | None:

@@ -28,6 +28,8 @@ class Pool(ABC):
         self.segments = Segments()
         self.lists: dict[tuple[int, int], FreeLists] = {}  # by stream and private pool
         self._blocks: dict[int, Span] = {}
+        step = rules.granule_bytes  # every event needs it, and a pydantic model is slow to ask
+        self._rounded = cache(rules.rounded) if rules.divisions else lambda size: round_up(size, step)
 
     @abstractmethod
     def take(self, size: int, lists: FreeLists) -> Span:
@@ -76,14 +78,18 @@ class SegmentPool(Pool):
         super().__init__(rules, memory)
         self._source = malloc or memory
         self._source_addresses: dict[int, int] = {}  # by segment
-        # Every event needs these, and a pydantic model is slow to ask.
         self._caches, self._shared_max = rules.caches, rules.shared_max
         self._split_limits = cache(rules.split_limits)
 
     def take(self, size: int, lists: FreeLists) -> Span:
-        size = self.rules.rounded(size)
-        free_list = lists.small if size <= self._shared_max else lists.large
-        unsplit, too_large = self._split_limits(size)
+        size = self._rounded(size)
+        if size <= self._shared_max:
+            free_list, unsplit, too_large = lists.small, 0, UNLIMITED
+        elif self._caches:
+            free_list = lists.large
+            unsplit, too_large = self._split_limits(size)
+        else:  # it has its pages to itself
+            return self._reserve(size, lists.large)
         block = free_list.take(size, too_large)
         if block and block.after in free_list.holes:
             block = free_list.best_with_growth(block, too_large)
@@ -94,7 +100,7 @@ class SegmentPool(Pool):
 
     def give(self, block: Span) -> Span:
         gap = block.joined_with_gaps()
-        if gap.is_whole_segment and not self._caches:
+        if not self._caches and gap.is_whole_segment:
             self._release(gap)
         else:
             gap.free_list.add(gap)
@@ -154,8 +160,7 @@ class SegmentPool(Pool):
         return Span(start, size, free_list)
 
     def _release(self, segment: Span) -> None:
-        if segment.free:
-            segment.free_list.remove(segment)
+        segment.unlist()
         self.segments.remove(segment.start)
         self._source.release(self._source_addresses.pop(segment.start))
 
@@ -179,9 +184,9 @@ class ExpandablePool(SegmentPool):
         if not holes:
             holes.add(Span(self.memory.place_above(page), UNLIMITED, free_list))
         for hole in sorted(holes, key=lambda hole: hole.start):
-            gap = hole.before if hole.before and hole.before.free else hole
+            gap = hole.before if hole.before and hole.before.entry else hole
             run, end, after = [gap], gap.start + size, gap.after
-            while after and after.start < end and (after.free or after in holes):
+            while after and after.start < end and (after.entry or after in holes):
                 run.append(after)
                 after = after.after
             if run[-1].end >= end:
@@ -190,8 +195,7 @@ class ExpandablePool(SegmentPool):
         self.memory.map(sum(missing.values()))
         for hole, length in missing.items():
             gap = self._map(hole, hole.start, length)
-        free_list.remove(gap)
-        return gap
+        return gap.unlist()
 
     def _map(self, hole: Span, start: int, size: int) -> Span:
         """Turn a part of a hole into a gap, joined with its neighbours."""
@@ -209,8 +213,7 @@ class ExpandablePool(SegmentPool):
             size = (gap.end - start) // page * page
             if not size:
                 continue
-            free_list.remove(gap)
-            hole = gap.cut_out(start, size, leftover=free_list.add)
+            hole = gap.unlist().cut_out(start, size, leftover=free_list.add)
             self.memory.map(-size)
             self.segments.unmap(start, size)
             if hole.after in holes:
@@ -235,7 +238,7 @@ class RangePool(Pool):
         self._other_gaps.add(Span(memory.place_above(self._page), UNLIMITED, self._other_gaps))
 
     def take(self, size: int, lists: FreeLists) -> Span:
-        size = self.rules.rounded(size)
+        size = self._rounded(size)
         block = self._mapped_gaps.take(size) or self._other_gaps.take(size)
         assert block, "the range has no end"
         unmapped = 0

@@ -13,7 +13,6 @@ from typing import Any
 from .errors import InputError, OutOfMemory
 from .memory import UNLIMITED, DeviceMemory, Segments, Span
 from .pool import FreeLists, Pool, SegmentPool, build_pool
-from .pytorch import Settings, with_pytorch
 from .reading import paused_collector
 from .rules import Rules
 from .trace import FailedAllocation, Trace, integers
@@ -74,13 +73,12 @@ def runs_in(capacity: int, trace: Trace, allocators: Mapping[str, Rules], name: 
     return _Player(trace, allocators, name, [capacity]).play()
 
 
-def minimum_memory(trace: Trace, allocators: Mapping[str, Rules], name: str, settings: Settings | None = None) -> int:
+def minimum_memory(trace: Trace, allocators: Mapping[str, Rules], name: str) -> int:
     """An amount of memory in which the trace runs, within 0.2% of one in which it does not.
 
     A cache takes what it can get, and gives it back when the GPU is full. So its peak on an empty GPU can be
     many times this, and only replays on smaller GPUs tell.
     """
-    allocators = with_pytorch(allocators, settings) if settings else allocators
     unlimited = replay(trace, allocators, name)
     runs = unlimited.peak_bytes
     if not any(rules.caches for rules in unlimited.rules.values()):
@@ -123,12 +121,12 @@ class _Player:
         self._pools: dict[str, Pool] = {}
         # For each block, its pool and the free lists that it may take from.
         self._sources = list(map(cache(self._source), trace.allocators, trace.streams, trace.pools))
-        self._allocated: dict[int, Span] = {}  # by the block's number
+        self._allocated: list[Span | None] = [None] * len(trace.sizes)
         self._waiting = deque(sorted((event, block) for block, event in trace.free_requested.items()))
 
     def restore(self, segments: Sequence[FirstSegment]) -> None:
         """Stands in for the trace's first events. Their blocks get no entry in `addresses` or `block_bytes`."""
-        allocated = self._allocated
+        blocks = []
         self.memory.stretch(sum(segment.size for segment in segments))
         for segment in segments:
             pool, lists = self._source("", segment.stream, segment.pool)
@@ -136,10 +134,11 @@ class _Player:
             free_list = lists.small if segment.small else lists.large
             gap: Any = pool.restore(segment.address, segment.size, free_list)
             for address, size in segment.blocks:
-                free_list.remove(gap)
-                block = allocated[len(allocated)] = gap.cut_out(address, size, leftover=free_list.add)
+                block = gap.unlist().cut_out(address, size, leftover=free_list.add)
+                blocks.append(block)
                 gap = block.after
-        self.played.used.extend([self.memory.used] * len(allocated))
+        self._allocated[: len(blocks)] = blocks
+        self.played.used.extend([self.memory.used] * len(blocks))
 
     @paused_collector()
     def play(self) -> bool:
@@ -172,8 +171,9 @@ class _Player:
                 allocated[number] = block
                 played.addresses[number] = block.start
                 played.block_bytes[number] = block.size
-            elif number in allocated:  # unless it has no bytes, or a full GPU has already waited for it
-                pool.give(allocated.pop(number))
+            elif freed := allocated[number]:  # unless it has no bytes, or a full GPU has already waited for it
+                allocated[number] = None
+                pool.give(freed)
             played.used.append(self.memory.used)
 
     def _delete(self, private_pool: int) -> None:
@@ -209,9 +209,10 @@ class _Player:
         freed = False
         while self._waiting and self._waiting[0][0] <= len(self.played.used):
             _, number = self._waiting.popleft()
-            if number in self._allocated:
+            if block := self._allocated[number]:
+                self._allocated[number] = None
                 pool, _ = self._sources[number]
-                pool.give(self._allocated.pop(number))
+                pool.give(block)
                 freed = True
         return freed
 

@@ -7,14 +7,13 @@ import random
 from array import array
 from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 from .errors import InputError
 
 MAX_EVENTS = 20_000_000
-BLOCK_COLUMNS = "ids", "sizes", "where", "allocators", "streams", "pools"
 
 
 @dataclass(frozen=True)
@@ -126,22 +125,6 @@ class Trace:
     def copy(self) -> Trace:
         """A trace that stays as it is while this one grows."""
         return Trace(**{name: copy(column) for name, column in vars(self).items()})
-
-    def first(self, events: int) -> Trace:
-        """The start of the trace, to replay. Its `unfreed` is empty."""
-        blocks = self.allocates.count(True, 0, events)
-        return replace(
-            self,
-            blocks=self.blocks[:events],
-            allocates=self.allocates[:events],
-            **{name: getattr(self, name)[:blocks] for name in BLOCK_COLUMNS},
-            failures=[failure for failure in self.failures if failure.event <= events],
-            trims=[event for event in self.trims if event <= events],
-            steps=[event for event in self.steps if event <= events],
-            free_requested={block: event for block, event in self.free_requested.items() if event <= events},
-            deleted_pools={pool: event for pool, event in self.deleted_pools.items() if event <= events},
-            unfreed={},
-        )
 
     def events(self) -> Iterator[tuple[int, int]]:
         """For each event, whether it allocates, and its block."""

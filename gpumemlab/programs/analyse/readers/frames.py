@@ -48,6 +48,7 @@ def blamed_frame(frames: Sequence[Frame]) -> Frame | None:
     return _innermost(frames, USER) or _innermost(frames, LIBRARY)
 
 
+@cache
 def is_backward(where: str) -> bool:
     return where.startswith(BACKWARD)
 
