@@ -115,6 +115,16 @@ def test_all_that_a_trace_holds_survives_a_file(tmp_path):
     assert read_traces(tmp_path / "two.csv").by_gpu == {1: trace, 3: other}
 
 
+def test_no_text_of_a_trace_is_written_as_a_formula(tmp_path):
+    trace = Trace(account=[AccountRow("=cause", -1, "=kernel")])
+    trace.allocate("=id", 1, "=line", "=allocator")
+    trace.free("=id")
+    trace.fail(1, "=line", "=allocator")
+    write_trace(tmp_path / "trace.csv", trace)
+    text = (tmp_path / "trace.csv").read_text()
+    assert text.count("'=") == text.count("=") == 8
+
+
 def test_a_block_is_freed_on_its_own_gpu(write):
     by_gpu = read_traces(write("op,id,size,gpu\nalloc,a,1,0\nalloc,b,2,cuda:1\nfree,a,,1\n")).by_gpu
     assert [list(trace.unfreed) for trace in by_gpu.values()] == [[], ["b"]]

@@ -51,11 +51,6 @@ class Ranges:
         below, above = (self.starts - origin) % unit, (origin - self.ends) % unit
         return replace(self, starts=self.starts - below, sizes=below + self.sizes + above)
 
-    def total_bytes(self) -> int:
-        """The bytes that these cover, where they overlap or not. They must be in address order."""
-        advances = numpy.diff(numpy.maximum.accumulate(self.ends), prepend=0)
-        return int(numpy.minimum(self.sizes, advances).sum())
-
 
 @dataclass(frozen=True)
 class Moment:
@@ -65,18 +60,6 @@ class Moment:
     numbers: Array  # of the allocated blocks, in the trace
     blocks: Ranges  # what was requested for each
     kept: Ranges  # what each keeps reserved; those of neighbours overlap
-
-    @property
-    def requested_bytes(self) -> int:
-        return int(self.blocks.sizes.sum())
-
-    @property
-    def stranded_bytes(self) -> int:
-        return self.kept.total_bytes() - self.requested_bytes
-
-    @property
-    def cached_bytes(self) -> int:
-        return self.segments.total_bytes() - self.kept.total_bytes()
 
     def stranded_by_block(self) -> Array:
         """Each block's share of the stranded bytes. Two that keep the same gap reserved have half of it each."""

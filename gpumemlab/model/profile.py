@@ -143,13 +143,9 @@ def read_versioned(path: Path, what: str, limit: int, newest: int) -> dict[str, 
         data = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not {what}, as it is not JSON: {error}") from None
-    check_version(data, newest, path)
-    return data
-
-
-def check_version(data: object, newest: int, path: Path) -> None:
     version = data.get("format_version") if isinstance(data, dict) else None
     if version is None:
         raise InputError(f"{path} was not written by gpumemlab: it has no format_version")
     if version not in range(1, newest + 1):
         raise InputError(f"{path} has format version {version}, and this gpumemlab reads up to {newest}: upgrade it")
+    return data

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from enum import Enum
 from typing import Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -22,23 +21,6 @@ def as_list(value: Any) -> list[Any]:
     if isinstance(value, Iterable) and not isinstance(value, Mapping):
         return list(value)
     return [value]
-
-
-class Kind(Enum):
-    """Marks a number's type, so that a form can show it as people type it."""
-
-    SIZE = "size"
-
-
-def kind_of(field: FieldInfo) -> Kind | None:
-    """The kind of a field's value, or of its items."""
-    parts = [field.annotation, *field.metadata]
-    while parts:
-        part = parts.pop()
-        if isinstance(part, Kind):
-            return part
-        parts += get_args(part)
-    return None
 
 
 def holds_sizes(field: FieldInfo) -> bool:
@@ -68,7 +50,7 @@ def known_name(kind: str, name: object, known: Collection[str]) -> str:
 
 
 _AS_SIZE = BeforeValidator(parse_size)
-Size = Annotated[int, _AS_SIZE, Kind.SIZE]
+Size = Annotated[int, _AS_SIZE]
 Count = Annotated[int, BeforeValidator(parse_count)]
 PositiveSize = Annotated[Size, Field(ge=1)]
 Listed = BeforeValidator(as_list)

@@ -6,9 +6,9 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice, repeat
 from operator import itemgetter
 from pathlib import Path
@@ -19,7 +19,7 @@ from ....model.reading import decode, find_header, open_bytes, paused_collector,
 from ....model.schema import dashed
 from ....model.sizes import GiB, KiB, parse_size, without_thousands
 from ....model.trace import MAX_EVENTS, AccountRow, Trace
-from ....results.files import csv_bytes, write_file
+from ....results.files import inert, write_file
 from .pickles import is_pickle
 from .snapshots import read_snapshots
 
@@ -48,7 +48,7 @@ _COMMENT = re.compile(r"#(?<=[\r\n]#)[^\r\n]*")  # at the start of a line
 
 _OPEN_QUOTE = "a quotation mark is never closed, or is closed in the middle of a value"
 
-_Row = tuple[object, ...]  # the cells of COLUMNS, and of any further columns
+_Row = Sequence[object]  # the cells of COLUMNS, and of any further columns
 _NO_LABEL = (None,) * 4  # a free has no stream, private pool, allocator or line
 
 # The op; a block's stream, private pool, allocator and line; the free bytes; the GPU.
@@ -222,19 +222,23 @@ def write_traces(path: Path, by_gpu: Mapping[Any, Trace], **after_event: Iterabl
         for event, row in sorted(_other_rows(trace), key=itemgetter(0)):
             row["gpu"] = str(gpu)
             rows += islice(events, event - done)
-            rows.append(tuple(map(row.get, header)))
+            rows.append([inert(row.get(name)) for name in header])
             done = event
         rows += events
     in_use = [at for at, name in enumerate(header) if name not in OPTIONAL or any(map(itemgetter(at), rows))]
-    pick = itemgetter(*in_use)
-    write_file(path, csv_bytes(pick(header), map(pick, rows)))
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(itemgetter(*in_use), [header, *rows]))
+    write_file(path, text.getvalue())
 
 
 def _event_rows(trace: Trace, gpu: str, *after_event: Iterable[object]) -> Iterator[_Row]:
-    allocations = zip(repeat(ALLOC), trace.ids, trace.sizes, trace.streams, trace.pools, trace.allocators, trace.where)
+    """Only the cells that can hold a user's text are made inert: a call for each cell would double the time."""
+    ids = list(map(inert, trace.ids))
+    allocators, lines = map(cache(inert), trace.allocators), map(cache(inert), trace.where)
+    allocations = zip(repeat(ALLOC), ids, trace.sizes, trace.streams, trace.pools, allocators, lines)
     further_cells = zip(repeat(None), repeat(gpu), *after_event)
     for allocates, block in trace.events():
-        row = next(allocations) if allocates else (FREE, trace.ids[block], trace.sizes[block], *_NO_LABEL)
+        row = next(allocations) if allocates else (FREE, ids[block], trace.sizes[block], *_NO_LABEL)
         yield row + next(further_cells)
 
 
