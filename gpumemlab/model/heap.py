@@ -26,19 +26,19 @@ class HeapRules(Schema):
         """The limit that the driver sets when asked for this one."""
         return max(self.minimum_bytes, round_up(asked, self.step_bytes))
 
-    def slots(self, block: int) -> list[int]:
-        """Slot sizes from the smallest up to the level that serves this block."""
-        sizes = [self.slot_bytes]
-        while block + self.block_header_bytes > sizes[-1] * self.slots_per_chunk:
-            sizes.append(self._chunk(sizes[-1]))
-        return sizes
+    def slot(self, block: int) -> int:
+        """The size of the slots on the level that serves this block."""
+        slot = self.slot_bytes
+        while block + self.block_header_bytes > slot * self.slots_per_chunk:
+            slot = self._chunk(slot)
+        return slot
 
     def stride(self, block: int) -> int:
-        return round_up(block + self.block_header_bytes, self.slots(block)[-1])
+        return round_up(block + self.block_header_bytes, self.slot(block))
 
     def capacity(self, limit: int, block: int) -> int:
         """How many blocks of one size an empty heap holds."""
-        slot = self.slots(block)[-1]
+        slot = self.slot(block)
         needed = self.stride(block) // slot
         slots, _ = self._split(limit, slot)
         chunks, loose_slots = divmod(slots, self.slots_per_chunk)
@@ -51,7 +51,7 @@ class HeapRules(Schema):
 
     def addresses(self, count: int, block: int) -> list[int]:
         """Where the first blocks of one size lie."""
-        slot, stride = self.slots(block)[-1], self.stride(block)
+        slot, stride = self.slot(block), self.stride(block)
         blocks_per_chunk = self.slots_per_chunk * slot // stride
         chunk_bytes, first = self._chunk(slot), self.chunk_header_bytes + slot
         places = (divmod(number, blocks_per_chunk) for number in range(count))

@@ -65,7 +65,7 @@ class Moment:
         """Each block's share of the stranded bytes. Two that keep the same gap reserved have half of it each."""
         starts, ends = self.kept.starts.copy(), self.kept.ends
         middles = (self.blocks.ends[:-1] + self.blocks.starts[1:]) // 2
-        ends[:-1] = numpy.minimum(ends[:-1], numpy.maximum(middles, starts[1:]))
+        ends[:-1] = middles.clip(starts[1:], ends[:-1])  # which leaves an end that is below the next start
         starts[1:] = numpy.maximum(starts[1:], ends[:-1])
         return ends - starts - self.blocks.sizes
 
@@ -100,7 +100,7 @@ def layout_of(trace: Trace, played: Replay) -> Layout:
         own = names == name
         if rules.straddles:
             units[own] = numpy.where(blocks.sizes[own] > rules.shared_max, rules.large_page, rules.page_bytes)
-        if rules.straddles and not rules.caches:  # it has no segments: a page is reserved while a block touches it
+        if rules.kind == "range":  # it has no segments: a page is reserved while a block touches it
             segments += blocks[own].rounded_out(rules.page_bytes)
     if malloc := played.malloc:  # which reserves whole pages for a pool's segments
         shares_a_page = segments.sizes <= malloc.shared_max

@@ -48,7 +48,7 @@ class DeviceMemory:
     def take(self, size: int, count: int = 1) -> int:
         """Charge equal segments, each to the first region that has enough free. Returns the last region used."""
         for region, free in enumerate(self.free):
-            here = count if count * size <= free else free // size
+            here = min(count, free // size)
             self.give(-here * size, region)
             count -= here
             if not count:

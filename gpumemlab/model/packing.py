@@ -7,7 +7,7 @@ A property test holds this shortcut to the pools.
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -17,8 +17,6 @@ from .rules import Rules, malloc_rules
 from .sizes import ceil_div
 
 OVERFLOW_BYTES = UNLIMITED << 64  # a last region, so that a plan that does not fit still has a cost
-
-Gaps = list[tuple[int, int]]  # a size and how many gaps have it, smallest first
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,27 @@ def pack(
     return Packed(costs, fits=memory.free[-1] == OVERFLOW_BYTES, pool_bytes=packer.reserved_bytes)
 
 
+class _Gaps:
+    """How many gaps there are of each size."""
+
+    def __init__(self) -> None:
+        self._sizes: list[int] = []
+        self._counts: dict[int, int] = defaultdict(int)
+
+    def add(self, size: int, count: int = 1) -> None:
+        if size not in self._counts:
+            insort(self._sizes, size)
+        self._counts[size] += count
+
+    def take(self, minimum: int, below: int) -> tuple[int, int]:
+        """Remove the smallest gaps of at least `minimum` bytes. Returns their size and number, which may be 0."""
+        index = bisect_left(self._sizes, minimum)
+        if index == len(self._sizes) or self._sizes[index] >= below:
+            return 0, 0
+        size = self._sizes.pop(index)
+        return size, self._counts.pop(size)
+
+
 def _blocks_in(gap: int, size: int, unsplit: int) -> int:
     """How many blocks a gap takes. The last one keeps a remainder of up to `unsplit`."""
     return min(gap // size, max(1, ceil_div(gap - unsplit, size)))
@@ -64,11 +83,10 @@ class _Packer:
         self._straddles, self._shared_max = rules.straddles, rules.shared_max  # a pydantic model is slow to ask
         self._split_limits = cache(rules.split_limits)
         self.reserved_bytes = 0
-        self._small: Gaps = []
-        self._large: Gaps = []
+        self._small, self._large = _Gaps(), _Gaps()
         self._range_ends: Counter[int] = Counter()  # by the range's page size
         for gap in gaps:
-            insort(self._gaps_for(gap), (gap, 1))
+            self._gaps_for(gap).add(gap)
 
     def take(self, size: int, count: int) -> None:
         rules = self.rules
@@ -76,24 +94,21 @@ class _Packer:
         gaps = self._gaps_for(size)
         unsplit, too_large = (0, UNLIMITED) if self._straddles else self._split_limits(size)
         while count:
-            index = bisect_left(gaps, (size, 0))
-            if index < len(gaps) and gaps[index][0] < too_large:
-                gap, available = gaps.pop(index)
-            elif self._straddles:
+            gap, available = gaps.take(size, too_large)
+            if not available and self._straddles:
                 return self._extend_range(size, count)
-            else:
-                gap, available = rules.segment(size), 0
+            gap = gap or rules.segment(size)
             each = 1 if count == 1 else min(count, _blocks_in(gap, size, unsplit))
             filled = count // each
             if not available:
                 self._reserve(gap, filled)
             elif filled < available:
-                insort(gaps, (gap, available - filled))
+                gaps.add(gap, available - filled)
             else:
                 filled = available
             rest = gap - each * size
             if rest > unsplit:
-                insort(gaps, (rest, filled))
+                gaps.add(rest, filled)
             count -= filled * each
 
     def _extend_range(self, size: int, count: int) -> None:
@@ -106,5 +121,5 @@ class _Packer:
         self._source(size, count)
         self.reserved_bytes += size * count
 
-    def _gaps_for(self, size: int) -> Gaps:
+    def _gaps_for(self, size: int) -> _Gaps:
         return self._small if size <= self._shared_max else self._large

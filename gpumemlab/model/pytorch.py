@@ -47,8 +47,8 @@ _CHOICES: dict[str, dict[str, Any]] = {
 }
 _SIZES_IN_MB = ("max_split_size_mb", "max_non_split_rounding_mb", "large_segment_size_mb")
 _REPLAYED = (*_CHOICES, *_SIZES_IN_MB, "roundup_power2_divisions")
-_COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
-_ASSIGNMENT = re.compile(r"^(export|set|\$env:)?PYTORCH_(CUDA_|HIP_)?ALLOC_CONF=")
+_AROUND_THE_VALUE = re.compile(r"^.*ALLOC_CONF\s*=|[\s'\"]")  # an assignment, spaces and quotation marks
+_ITEM = re.compile(r"(?:\[[^][]*\]|[^,])+")  # up to a comma that is outside brackets
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,7 @@ class Settings:
         """Takes the variable's value, or the whole line that sets it."""
         values: dict[str, Any] = {}
         others = []
-        bare = _ASSIGNMENT.sub("", re.sub(r"[\s'\"]", "", text))
-        for item in filter(None, _COMMA_OUTSIDE_BRACKETS.split(bare)):
+        for item in _ITEM.findall(_AROUND_THE_VALUE.sub("", text.strip())):
             name, colon, word = item.partition(":")
             name = name.lower()
             if not colon:
@@ -128,12 +127,13 @@ class Settings:
         return rules.model_copy(update=changes | {"check": None}) if changes else rules
 
 
-def with_pytorch(allocators: Mapping[str, Rules], settings: Settings | None = None) -> dict[str, Rules]:
+DEFAULTS = Settings()
+
+
+def with_pytorch(allocators: Mapping[str, Rules], settings: Settings = DEFAULTS) -> dict[str, Rules]:
     """The same allocators, with all that PyTorch can use filled in, and `torch` following the settings."""
     filled = _USUAL | dict(allocators)
     filled.setdefault("torch-expandable", filled["torch"].model_copy(update={"kind": "expandable", "check": None}))
-    if settings is None:
-        return filled
     if settings.backend == ASYNC_BACKEND:
         return filled | {"torch": filled["async"].model_copy(update=_AS_BACKEND)}
     expandable = settings.applied_to(filled["torch-expandable"])

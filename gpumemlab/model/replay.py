@@ -218,8 +218,6 @@ class _Player:
 
     def _source(self, allocator: str, stream: int, private_pool: int) -> tuple[Pool, FreeLists]:
         name = allocator or self.name
-        if name not in self.allocators:
-            raise InputError(f"the trace has blocks from {name!r:.60}, for which the profile has no figures")
         # Pinned blocks take nothing from the GPU, unless they are all that is asked about.
         on_host = name == HOST_ALLOCATOR and self.name != HOST_ALLOCATOR
         if name not in self._pools:

@@ -161,8 +161,8 @@ def random_trace(seed: int, events: int, largest: int, budget: int, smallest: in
         size = int(math.exp(draw.uniform(math.log(smallest), math.log(largest))))
         if unfreed and (draw.random() < 0.45 or requested + size > budget):
             index = draw.randrange(len(unfreed))
-            unfreed[index], unfreed[-1] = unfreed[-1], unfreed[index]  # so that it can be popped from the end
-            block = unfreed.pop()
+            block, unfreed[index] = unfreed[index], unfreed[-1]  # the last one takes its place
+            unfreed.pop()
             requested -= trace.sizes[block]
             trace.free(block)
         else:
