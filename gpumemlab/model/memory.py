@@ -63,7 +63,7 @@ class DeviceMemory:
         """Charge loose pages, which can come from several regions. A negative size gives pages back to the first."""
         if size > sum(self.free):
             raise self._failure(size)
-        self.take(1, count=size)
+        self.take(1, count=size)  # no region is too small for a byte
 
     def stretch(self, size: int) -> None:
         """Grow by as little as lets a segment in."""
@@ -128,10 +128,9 @@ class Segments:
         if start + size in self.reserved:
             size += self.remove(start + size)
         below = self.around(start - 1)
-        if below is None:
-            self.add(start, size)
-        else:
-            self.add(below, self.remove(below) + size)
+        if below is not None:
+            start, size = below, self.remove(below) + size
+        self.add(start, size)
 
     def unmap(self, start: int, size: int) -> None:
         """Remove pages, which may cut their segment in two."""
@@ -252,13 +251,10 @@ class FreeList:
     def best_with_growth(self, gap: Span, below: int) -> Span | None:
         """The gap that `take` gave, or a larger one that is the better fit as each counts with the hole after it."""
         passed = []
-        while rival := self.take(gap.size):
-            if self._reach(rival) >= self._reach(gap):
-                passed.append(rival)
-                break
+        while (rival := self.take(gap.size)) and self._reach(rival) < self._reach(gap):
             passed.append(gap)
             gap = rival
-        for other in passed:
+        for other in filter(None, [*passed, rival]):
             self.add(other)
         if gap.size < below:
             return gap

@@ -14,7 +14,7 @@ from functools import cache
 
 from .memory import UNLIMITED, DeviceMemory
 from .rules import Rules, malloc_rules
-from .sizes import ceil_div
+from .sizes import ceil_div, round_up
 
 OVERFLOW_BYTES = UNLIMITED << 64  # a last region, so that a plan that does not fit still has a cost
 
@@ -38,8 +38,6 @@ def pack(
     source: Callable[[int, int], object] = memory.take
     if rules.draws_on_malloc:
         source = _Packer(malloc_rules(allocators, name), source).take
-    elif rules.straddles:
-        source = lambda page, count: memory.map(page * count)  # noqa: E731
     packer = _Packer(rules, source, gaps)
     costs = []
     for size, count in runs:
@@ -113,9 +111,9 @@ class _Packer:
 
     def _extend_range(self, size: int, count: int) -> None:
         page = self.rules.page_bytes if size <= self._shared_max else self.rules.large_page
-        mapped = ceil_div(self._range_ends[page], page)
+        mapped = round_up(self._range_ends[page], page)
         self._range_ends[page] += size * count
-        self._reserve(page, ceil_div(self._range_ends[page], page) - mapped)
+        self._reserve(1, round_up(self._range_ends[page], page) - mapped)  # loose bytes, as in `DeviceMemory.map`
 
     def _reserve(self, size: int, count: int) -> None:
         self._source(size, count)

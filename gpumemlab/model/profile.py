@@ -119,7 +119,7 @@ class Profile(Schema):
         """Whether the rules matched real hardware after every event of their check."""
         rules = self.rules(allocator)
         # A cache breaks ties by addresses that no trace gives, so a perfect check is luck.
-        if self.origin != "measured" or rules.caches or rules.check is None:
+        if self.origin != "measured" or rules.caches or not rules.check:
             return False
         return rules.check.max_error_bytes == 0
 

@@ -27,7 +27,6 @@ TORCH = Rules(
     medium_page_bytes=LARGE_SEGMENT_MB * MiB,
     ties="address",
 )
-TORCH_EXPANDABLE = TORCH.model_copy(update={"kind": "expandable"})
 
 # The driver's side, on Linux since Pascal. They stand in only where a profile has no figures.
 _USUAL = {
@@ -132,7 +131,7 @@ DEFAULTS = Settings()
 
 def with_pytorch(allocators: Mapping[str, Rules], settings: Settings = DEFAULTS) -> dict[str, Rules]:
     """The same allocators, with all that PyTorch can use filled in, and `torch` following the settings."""
-    filled = _USUAL | dict(allocators)
+    filled = {**_USUAL, **allocators}
     filled.setdefault("torch-expandable", filled["torch"].model_copy(update={"kind": "expandable", "check": None}))
     if settings.backend == ASYNC_BACKEND:
         return filled | {"torch": filled["async"].model_copy(update=_AS_BACKEND)}

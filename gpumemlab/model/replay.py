@@ -146,7 +146,7 @@ class _Player:
         trace = self.trace
         between_events: list[tuple[int, Callable[[], None]]] = [
             *((event, partial(self._delete, private_pool)) for private_pool, event in trace.deleted_pools.items()),
-            *((event, pool.trim) for event in trace.trims for pool in self._pools.values()),
+            *((event, self._trim) for event in trace.trims),
             *((failure.event, partial(self._try_again, failure)) for failure in trace.failures),
         ]
         try:
@@ -159,22 +159,31 @@ class _Player:
         return True
 
     def _play_until(self, end: int) -> None:
-        trace, played, allocated = self.trace, self.played, self._allocated
+        trace, played = self.trace, self.played
         start = len(played.used)
         for allocates, number in zip(trace.allocates[start:end], trace.blocks[start:end], strict=True):
-            pool, lists = self._sources[number]
-            if allocates and (size := trace.sizes[number]):
+            if not allocates:
+                self._free(number)
+            elif size := trace.sizes[number]:
+                pool, lists = self._sources[number]
                 try:
                     block = pool.take(size, lists)
                 except OutOfMemory:
                     block = self._take_under_pressure(trace.request(number, len(played.used)), pool, lists)
-                allocated[number] = block
+                self._allocated[number] = block
                 played.addresses[number] = block.start
                 played.block_bytes[number] = block.size
-            elif freed := allocated[number]:  # unless it has no bytes, or a full GPU has already waited for it
-                allocated[number] = None
-                pool.give(freed)
             played.used.append(self.memory.used)
+
+    def _free(self, number: int) -> None:
+        if block := self._allocated[number]:  # unless it has no bytes, or was freed early for a full GPU
+            self._allocated[number] = None
+            pool, _ = self._sources[number]
+            pool.give(block)
+
+    def _trim(self) -> None:
+        for pool in self._pools.values():
+            pool.trim()
 
     def _delete(self, private_pool: int) -> None:
         """From here on, its segments can go back like any others."""
@@ -205,16 +214,13 @@ class _Player:
                 self.memory.stretch(error.requested_bytes)
 
     def _wait_for_streams(self) -> bool:
-        """Says whether that freed anything."""
-        freed = False
+        """Says whether there was anything to wait for."""
+        waited = False
         while self._waiting and self._waiting[0][0] <= len(self.played.used):
             _, number = self._waiting.popleft()
-            if block := self._allocated[number]:
-                self._allocated[number] = None
-                pool, _ = self._sources[number]
-                pool.give(block)
-                freed = True
-        return freed
+            self._free(number)
+            waited = True
+        return waited
 
     def _source(self, allocator: str, stream: int, private_pool: int) -> tuple[Pool, FreeLists]:
         name = allocator or self.name

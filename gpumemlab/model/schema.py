@@ -34,7 +34,7 @@ def _mentions_size(annotation: object) -> bool:
 
 def plain_name(name: object) -> str:
     """A key in any letter case, with hyphens or spaces, as its field's name."""
-    return str(name).strip().lower().replace("-", "_").replace(" ", "_")
+    return re.sub("[- ]", "_", str(name).strip().lower())
 
 
 def dashed(name: object) -> str:
