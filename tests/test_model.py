@@ -189,6 +189,15 @@ def test_allocators_share_one_gpu_and_pinned_memory_is_not_on_it():
     assert list(replay(trace, ALL, "malloc").used) == [2 * MiB, 2 * MiB, 34 * MiB, 36 * MiB, 36 * MiB]
 
 
+def test_the_segments_of_two_allocators_are_never_taken_for_one():
+    trace = Trace()
+    trace.allocate("large", 32 * MiB, allocator="malloc")
+    trace.allocate("small", 400, allocator="torch-expandable")
+    trace.free("large")
+    moment = layout_of(trace, replay(trace, ALL, "malloc")).after(2)
+    assert moment.segments.sizes.tolist() == [2 * MiB]
+
+
 @pytest.mark.parametrize(
     ("settings", "sizes", "peak"),
     [

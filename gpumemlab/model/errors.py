@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from difflib import get_close_matches
 
 
@@ -44,8 +44,9 @@ class OutOfMemory(Explained, MemoryError):
         return f"out of memory allocating {self.requested_bytes:,} B" if self.requested_bytes else "out of memory"
 
 
-def unknown(kind: str, name: object, known: Collection[str]) -> InputError:
+def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     """The error for a misspelt name, with the nearest right one."""
-    close = get_close_matches(str(name).lower(), known, n=1)
-    hint = f"did you mean '{close[0]}'?" if close else f"choose from {', '.join(known)}"
+    choices = list(known)
+    close = get_close_matches(str(name).lower(), choices, n=1)
+    hint = f"did you mean '{close[0]}'?" if close else f"choose from {', '.join(choices)}"
     return InputError(f"unknown {kind} {name!r}: {hint}")

@@ -87,8 +87,8 @@ class DeviceMemory:
         return self._lowest
 
     def place_above(self, page: int, size: int = RANGE_BYTES) -> int:
-        """The start of new addresses, on a page boundary and above all that came before."""
-        start = round_up(self._highest, page)
+        """The start of new addresses, on a page boundary. They lie above all others, and touch none of them."""
+        start = round_up(self._highest + 1, page)
         self._highest = start + size
         return start
 
@@ -106,10 +106,6 @@ class Segments:
         self.reserved: dict[int, list[int]] = {}  # rows of the log, by start
         self.total_bytes = 0
         self._events = events
-
-    @property
-    def sizes(self) -> dict[int, int]:
-        return {start: size for start, size, _, _ in self.reserved.values()}
 
     def add(self, start: int, size: int) -> None:
         row = self.reserved[start] = [start, size, len(self._events), UNLIMITED]

@@ -42,10 +42,6 @@ class Pool(ABC):
     def trim(self) -> None:  # noqa: B027
         """Give back what is cached, if the allocator has a cache."""
 
-    @property
-    def reserved_bytes(self) -> int:
-        return self.segments.total_bytes
-
     def free_lists(self, stream: int = 0, private_pool: int = 0) -> FreeLists:
         rules = self.rules
         key = (stream, private_pool) if rules.caches else (0, 0)
@@ -154,7 +150,7 @@ class SegmentPool(Pool):
         if recorded_start:
             start = recorded_start
         elif self.rules.ties == "segment age":  # then the lowest gap is in the oldest segment
-            start = self.memory.place_above(free_list.page, size)
+            start = self.memory.place_above(self.rules.page_bytes, size)
         self._source_addresses[start] = address
         self.segments.add(start, size)
         return Span(start, size, free_list)
@@ -211,7 +207,7 @@ class ExpandablePool(SegmentPool):
             on_a_boundary = next(iter(holes)).start
             start = gap.start + (on_a_boundary - gap.start) % page
             size = (gap.end - start) // page * page
-            if not size:
+            if not size:  # it lies across a boundary, and covers no page
                 continue
             hole = gap.unlist().cut_out(start, size, leftover=free_list.add)
             self.memory.map(-size)

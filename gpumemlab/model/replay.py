@@ -5,6 +5,7 @@ from __future__ import annotations
 from array import array
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from operator import itemgetter
@@ -62,6 +63,7 @@ def replay(
     """`name` is the allocator of the blocks that name none.
 
     After a failed allocation the GPU grows by what is missing, so the peak says about how much the trace needs.
+    `first_segments` must fit in the regions.
     """
     player = _Player(trace, allocators, name, regions or [UNLIMITED], stretches=True)
     player.restore(first_segments)
@@ -114,8 +116,7 @@ class _Player:
     ) -> None:
         if sum(trace.sizes) >= UNLIMITED // 4:
             raise InputError("the sizes in the trace add up to over the limit of 512 PiB")
-        self.trace, self.name, self.stretches = trace, name, stretches
-        self.allocators = allocators
+        self.trace, self.allocators, self.name, self.stretches = trace, allocators, name, stretches
         self.memory = DeviceMemory(regions, trace.placed)
         self.played = Replay(len(trace.sizes))
         self._pools: dict[str, Pool] = {}
@@ -127,7 +128,6 @@ class _Player:
     def restore(self, segments: Sequence[FirstSegment]) -> None:
         """Stands in for the trace's first events. Their blocks get no entry in `addresses` or `block_bytes`."""
         blocks = []
-        self.memory.stretch(sum(segment.size for segment in segments))
         for segment in segments:
             pool, lists = self._source("", segment.stream, segment.pool)
             assert isinstance(pool, SegmentPool)
@@ -202,25 +202,19 @@ class _Player:
 
     def _take_under_pressure(self, request: FailedAllocation, pool: Pool, lists: FreeLists) -> Span:
         """Short of memory, a pool waits for the blocks that other streams still use. Then the GPU must stretch."""
+        with suppress(OutOfMemory):
+            return pool.take(request.size, lists)
+        while self._waiting and self._waiting[0][0] <= len(self.played.used):
+            _, number = self._waiting.popleft()
+            self._free(number)
         while True:
             try:
                 return pool.take(request.size, lists)
             except OutOfMemory as error:
-                if self._wait_for_streams():
-                    continue
                 if not self.stretches:
                     raise
                 self.played.failure = self.played.failure or request
                 self.memory.stretch(error.requested_bytes)
-
-    def _wait_for_streams(self) -> bool:
-        """Says whether there was anything to wait for."""
-        waited = False
-        while self._waiting and self._waiting[0][0] <= len(self.played.used):
-            _, number = self._waiting.popleft()
-            self._free(number)
-            waited = True
-        return waited
 
     def _source(self, allocator: str, stream: int, private_pool: int) -> tuple[Pool, FreeLists]:
         name = allocator or self.name

@@ -72,8 +72,8 @@ def _whole_number(text: str) -> int | None:
     if POINT_OR_THOUSANDS.fullmatch(text):
         raise InputError(f"{text} could be {float(text):g} or {text.replace('.', '')}: write it without the dot")
     text = without_thousands(text)
-    if _PLAIN.fullmatch(text) and Decimal(text) == int(Decimal(text)):
-        return int(Decimal(text))
+    if _PLAIN.fullmatch(text) and (number := Decimal(text)) == int(number):
+        return int(number)
     return None
 
 

@@ -85,8 +85,7 @@ class Trace:
             raise InputError(f"id {name!r:.60} is allocated again before it is freed")
         if len(self.blocks) >= MAX_EVENTS:
             raise InputError(f"the trace is over the limit of {MAX_EVENTS:,} events")
-        block = len(self.ids)
-        self.unfreed[name] = block
+        block = self.unfreed[name] = len(self.ids)
         self.blocks.append(block)
         self.allocates.append(True)
         self.ids.append(name)
