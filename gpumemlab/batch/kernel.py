@@ -40,6 +40,7 @@ def fresh_kernel(folder: str | Path, scratch: Path, cancelled: Callable[[], bool
     kernel.start_kernel(
         cwd=folder if os.path.isdir(folder) else None,  # another machine may lack the folder
         env=child_environment() | settings,
+        extra_arguments=["--HistoryManager.enabled=False"],
         stdout=DEVNULL,
         stderr=DEVNULL,
     )
