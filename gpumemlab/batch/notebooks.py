@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -110,8 +111,8 @@ def default_device(notebooks: Iterable[Notebook]) -> str:
 
 def open_notebook(name: str, home: Path = Path()) -> Notebook:
     """Open one of our experiments, or the user's notebook at a path from `home`."""
-    if name.strip().lower().endswith(".ipynb"):
-        path = home / Path(name.strip()).expanduser()
+    path = home / os.path.expanduser(name.strip())
+    if path.suffix.lower() == ".ipynb":
         return _plain_notebook(path, path.parent)
     name = known_name("experiment", name, [*NAMES, WITHOUT_A_MODULE])
     path = NOTEBOOKS / f"{name}.ipynb"

@@ -93,23 +93,23 @@ def measured_maps(blocks: DataFrame, outcome: DataFrame) -> dict[tuple[str, str]
     """Make a map for each allocator and pattern of a fragmentation run, from the addresses that it measured."""
     groups = blocks.fillna(0).groupby(["allocator", "pattern"])
     maps = {}
-    for row in outcome.itertuples():
-        key, page = (row.allocator, row.pattern), row.page_bytes
+    for row in outcome.to_dict("records"):
+        key, page = (row["allocator"], row["pattern"]), row["page_bytes"]
         columns = ["offset_bytes", "size_bytes", "born", "died", "taken_bytes"]
         *placed, taken = groups.get_group(key)[columns].to_numpy(numpy.int64).T
         ranges = Ranges(*placed)
         events = int(ranges.died.max())  # a block that is never freed dies after the last event
-        if not row.live_bytes:
+        if row["live_bytes"] == 0:
             events += 1
         touched = ranges.rounded_out(page)
-        if row.caches:
+        if row["caches"]:
             segments = _pool_segments(touched, taken, page, events)
-            layout = Layout(ranges, segments, _unit(ranges, segments, page))
+            units = _unit(ranges, segments, page)
         else:
             not_taken = -taken % page  # some drivers round a large block to less than a page
             segments = replace(touched, sizes=touched.sizes - not_taken)
-            layout = Layout(ranges, segments, numpy.where(not_taken, WHOLE_SEGMENT, page))
-        maps[key] = PageMap(layout, page, events)
+            units = numpy.where(not_taken, WHOLE_SEGMENT, page)
+        maps[key] = PageMap(Layout(ranges, segments, units), page, events)
     return maps
 
 
@@ -126,12 +126,12 @@ def _pool_segments(touched: Ranges, taken: Array, page: int, events: int) -> Ran
     return Ranges(*numpy.array(segments).T)
 
 
-def _unit(blocks: Ranges, segments: Ranges, page: int) -> int:
+def _unit(blocks: Ranges, segments: Ranges, page: int) -> Array:
     """A pool that lets a block cross from one segment into the next maps large pages, and gives each back alone."""
     first_blocks = blocks[numpy.searchsorted(blocks.born, segments.born)]
     crosses = (first_blocks.starts < segments.starts).any()
     large_page = numpy.gcd.reduce(segments.sizes[segments.sizes > page])
-    return int(large_page) if crosses and large_page else WHOLE_SEGMENT
+    return large_page if crosses and large_page else WHOLE_SEGMENT
 
 
 def draw_maps(maps: Mapping[tuple[str, str], PageMap], ax: Axes, title: str) -> Axes:

@@ -51,14 +51,18 @@ class Line(widgets.Box):
         super().__init__(children, layout={"flex_flow": "row wrap", "align_items": "center", "margin": "0 0 .5em"})
 
 
-@dataclass(eq=False)
+@dataclass
 class Scale:
     """A number that the reader can change."""
 
     name: str
     stops: Sequence[int]  # the slider's values, in rising order
+    start: Any  # a number, or text as people type it
     is_size: bool = False
     highest: int = MAX_BYTES  # that may be typed
+
+    def __post_init__(self) -> None:
+        self.start = self.read(self.start)
 
     def read(self, typed: object) -> int:
         value = parse_size(typed) if self.is_size else parse_count(typed)
@@ -71,13 +75,13 @@ class Scale:
 class SliderBox(Line):
     """A slider, and a box for an exact value. Each follows the other."""
 
-    def __init__(self, scale: Scale, start: int, changed: Callable[[], None]) -> None:
+    def __init__(self, scale: Scale, changed: Callable[[], None]) -> None:
         self._scale, self._changed = scale, changed
         self.slider = widgets.IntSlider(max=len(scale.stops) - 1, readout=False, **labelled(scale.name))
         self.box = widgets.Text(continuous_update=False, tooltip=scale.name, layout={"width": "11em"})
         self.error = Remark()
         super().__init__(self.slider, self.box, self.error)
-        self._set(start)
+        self._set(scale.start)
         self.slider.observe(self._slid, "value")
         self.box.observe(self._typed, "value")
 
@@ -104,9 +108,9 @@ class SliderBox(Line):
 class Sliders(widgets.VBox):
     """A view of some numbers, which is drawn again whenever one of them changes."""
 
-    def __init__(self, view: Callable[..., Html], starts: dict[Scale, int]) -> None:
+    def __init__(self, view: Callable[..., Html], scales: list[Scale]) -> None:
         self._view, self.face = view, widgets.HTML()
-        self.amounts = [SliderBox(scale, start, self._draw) for scale, start in starts.items()]
+        self.amounts = [SliderBox(scale, self._draw) for scale in scales]
         super().__init__([*self.amounts, self.face])
         self._draw()
 

@@ -169,9 +169,9 @@ def page_sliders(source: PageSource) -> Sliders:
         )
 
     worst_pages = PageView(source, source.first_event).worst_blocks.page
-    events = Scale("event", range(1, pages.events + 1), highest=pages.events)
-    numbers = Scale("page", range(pages.count), highest=pages.count - 1)
-    return Sliders(draw, {events: source.first_event + 1, numbers: next(iter(worst_pages), 0)})
+    event = Scale("event", range(1, pages.events + 1), source.first_event + 1, highest=pages.events)
+    page = Scale("page", range(pages.count), next(iter(worst_pages), 0), highest=pages.count - 1)
+    return Sliders(draw, [event, page])
 
 
 class PatternChoice(widgets.VBox):

@@ -24,23 +24,22 @@ from .controls import Scale, Sliders, is_live
 STOPS_PER_DOUBLING = 4
 
 
-def _doubling(name: str, doublings: int, is_size: bool = False) -> Scale:
+def _doubling(name: str, doublings: int, start: int | str, is_size: bool = False) -> Scale:
     """Make a logarithmic scale from 1 to 2**doublings, on which each step reaches another whole number."""
     steps = range(doublings * STOPS_PER_DOUBLING + 1)
-    return Scale(name, sorted({round(2 ** (step / STOPS_PER_DOUBLING)) for step in steps}), is_size)
+    return Scale(name, sorted({round(2 ** (step / STOPS_PER_DOUBLING)) for step in steps}), start, is_size)
 
 
-def _with_sliders(view: Callable[..., Html], static: bool | None, given: dict[Scale, object]) -> Any:
-    starts = {scale: scale.read(value) for scale, value in given.items()}
-    return Sliders(view, starts) if is_live(static) else view(*starts.values())
+def _with_sliders(view: Callable[..., Html], static: bool | None, scales: list[Scale]) -> Any:
+    return Sliders(view, scales) if is_live(static) else view(*(scale.start for scale in scales))
 
 
 def what_if_request(
     device: object = "auto", size: int | str = MiB + 1, count: int | str = 1000, static: bool | None = None
 ) -> Any:
     """Show what `count` blocks of `size` cost with each allocator, and whether they fit."""
-    given = {_doubling("size", 37, is_size=True): size, _doubling("count", 20): count}
-    return _with_sliders(partial(request_view, profile(device)), static, given)
+    scales = [_doubling("size", 37, size, is_size=True), _doubling("count", 20, count)]
+    return _with_sliders(partial(request_view, profile(device)), static, scales)
 
 
 def what_if_heap(
@@ -52,8 +51,8 @@ def what_if_heap(
         rules = profile(gpu, heap=True)
     except InputError as reason:
         return markup.paragraphs([f"This view {reason}. Try it on sim:h100."])
-    given = {_doubling("threads", 20): threads, _doubling("block_size", 26, is_size=True): block_size}
-    return _with_sliders(partial(heap_view, rules), static, given)
+    scales = [_doubling("threads", 20, threads), _doubling("block_size", 26, block_size, is_size=True)]
+    return _with_sliders(partial(heap_view, rules), static, scales)
 
 
 def what_if_plan(
@@ -75,7 +74,7 @@ def what_if_plan(
         return view(1)
     answers = [made.n for made in plans if made.n] or [1]
     end = int(1.1 * max(answers)) + 2  # so that the slider reaches an n that fits no GPU
-    return _with_sliders(view, static, {Scale("n", range(1, end)): min(answers)})
+    return _with_sliders(view, static, [Scale("n", range(1, end), min(answers))])
 
 
 def request_view(gpu: Profile, size: int, count: int) -> Html:
