@@ -122,7 +122,7 @@ async def _serve(server_class: type, failure: str, **options: Any) -> None:
 class Cluster(Machine):
     """Each job is tied to one worker, because Dask would silently give a lost worker's task to another."""
 
-    def __init__(self, client: Client, needs_gpus: bool = True) -> None:
+    def __init__(self, client: Client) -> None:
         try:
             client.wait_for_workers(1, timeout=JOIN_SECONDS)
         except TimeoutError:

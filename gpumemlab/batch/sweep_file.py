@@ -51,8 +51,6 @@ class SweepFile(Schema):
 class Grid:
     """The runs of a sweep. Their parameters are all checked before any worker is asked for its GPUs."""
 
-    needs_gpus = True
-
     def __init__(self, source: str | Path | Mapping[str, Any]) -> None:
         if isinstance(source, Mapping):
             self._home, file = Path(), SweepFile.parse(source)
@@ -87,7 +85,7 @@ def _devices_meant(name: str, home: Path, find_gpus: Callable[[], list[DeviceInf
     if name.lower().startswith("sim:"):
         beside = home / name[len("sim:") :]
         return [resolve(f"sim:{beside}" if os.path.isfile(beside) else name)]
-    gpus = find_gpus() if callable(find_gpus) else find_gpus
+    gpus = find_gpus()
     if name.lower() != "all":
         return [pick_gpu(name, gpus)]
     if not gpus:
