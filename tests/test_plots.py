@@ -104,6 +104,12 @@ def test_each_entry_of_a_legend_has_the_colour_of_all_its_bars():
     assert all(len(own) == 1 for own in colours.values()) and len(set.union(*colours.values())) == 3
 
 
+def test_a_column_that_was_not_measured_has_no_bars():
+    result = gpumemlab.fragmentation(RTX, patterns="every-other")
+    result.tables["outcome"]["stranded_bytes"] = None  # as in a result of format 1
+    assert legend_of(result.plot("returned")) == ["freed", "returned"]
+
+
 def test_a_result_that_is_not_ours_opens_and_has_no_overlay():
     ours = run("multi-gpu").bundle()
     theirs = Bundle(ours.record.model_copy(update={"experiment": "mine"}), ours.files)

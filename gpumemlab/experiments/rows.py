@@ -27,7 +27,7 @@ def worded(text: str, row: Row) -> str:
 
 
 def bar_plot(name: str, table: str, meaning: str, group: str, colours: list[str] = SERIES, **bars: str) -> Plot:
-    """Return a plot that has a bar for each row, in each of the columns that `bars` names and the table has.
+    """Return a plot that has a bar for each row, in each column that `bars` names and that was measured.
 
     `group` labels the bars on the axis, and the value of a keyword labels that column's in the legend. Both are text
     for `worded`, such as "from {start_bytes}". In an overlay the legend is left to the runs.
@@ -36,7 +36,8 @@ def bar_plot(name: str, table: str, meaning: str, group: str, colours: list[str]
 
     def draw(rows: DataFrame, title: str, ax: Axes) -> Axes:
         series: dict[str, dict[str, float]] = defaultdict(dict)
-        for column in rows.filter(bars):
+        measured = rows.filter(bars).dropna(axis="columns", how="all")
+        for column in measured:
             on_axis, in_legend = group, bars[column]
             if rows.origin.nunique() > 1:
                 on_axis, in_legend = f"{group}, {in_legend}".removesuffix(", "), "{origin}"
