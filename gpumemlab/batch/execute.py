@@ -1,28 +1,38 @@
-"""One job through papermill, to a result."""
+"""One job through papermill, in a fresh kernel of this interpreter, to a result."""
 
 from __future__ import annotations
 
 import logging
+import os
 import re
-from collections.abc import Callable, Mapping
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path, PureWindowsPath
+from subprocess import DEVNULL
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import papermill
+import psutil
+from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 from nbclient.exceptions import CellTimeoutError
 
 from ..device.devices import SIMULATED, DeviceInfo
 from ..device.lock import WAIT_SECONDS
+from ..device.workers import child_environment
 from ..results.files import write_file
 from ..results.results import Bundle, read_bundle, result_folders
 from .jobs import Job
-from .kernel import fresh_kernel
 
 EXECUTED = "notebook.ipynb"
 GRACE_SECONDS = 30  # for a cell's plots, beyond its measurement
 CELL_SECONDS = 3600  # for a notebook with no `timeout` parameter
+MAX_SOCKET_PATH = 90
+POLL_SECONDS = 0.1
 WORST_FIRST = ["failed", "partial", "ok", "skipped"]
 ENDING = re.compile(r"(\.csv|\.png)?$")  # of the name of a result's file, before which a suffix goes
 
@@ -34,12 +44,56 @@ def execute(job: Job, cancelled: Callable[[], bool]) -> Bundle:
     with TemporaryDirectory(prefix="gpumemlab-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
         # Our notebooks run where no file of the user's can hide a library.
-        with fresh_kernel(job.notebook.folder or scratch, scratch, cancelled) as kernel:
+        with _fresh_kernel(job.notebook.folder or scratch, scratch, cancelled) as kernel:
             problem = _run_notebook(job, kernel, scratch)
         saved = list(map(read_bundle, result_folders(scratch / "out")))
         executed = {path.name: path.read_bytes() for path in scratch.glob(EXECUTED)}  # none if the kernel died
     result = _result(job, saved, problem)
     return Bundle(result.record, {**result.files, **executed})
+
+
+@contextmanager
+def _fresh_kernel(folder: str | Path, scratch: Path, cancelled: Callable[[], bool]) -> Iterator[KernelManager]:
+    """Start a kernel in `folder`. It is killed, with its children, at the end or as soon as it is `cancelled`."""
+    kernel: Any = KernelManager(
+        kernel_spec_manager=KernelSpecManager(kernel_dirs=[]),  # an installed kernel may be of another environment
+        client_class="jupyter_client.asynchronous.AsyncKernelClient",
+    )
+    kernel.client = cache(kernel.client)  # one for papermill, which leaves it open, and for us to close
+    if sys.platform != "win32" and len(bytes(scratch)) < MAX_SOCKET_PATH:
+        kernel.transport, kernel.ip = "ipc", str(scratch / "ipc")  # so that it opens no port
+    settings = {
+        "IPYTHONDIR": str(scratch),  # keeps the user's start-up files out of a measurement
+        "OPENBLAS_NUM_THREADS": "1",
+        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+    }
+    kernel.start_kernel(
+        cwd=folder if os.path.isdir(folder) else None,  # another machine may lack the folder
+        env=child_environment() | settings,
+        extra_arguments=["--HistoryManager.enabled=False"],
+        stdout=DEVNULL,
+        stderr=DEVNULL,
+    )
+    process, finished = psutil.Process(kernel.provisioner.pid), threading.Event()
+    guard = threading.Thread(target=_kill_when, args=[process, finished, cancelled])
+    guard.start()
+    try:
+        yield kernel
+    finally:
+        finished.set()
+        guard.join()
+        kernel.provisioner.process.wait()  # so that a CUDA context of its own is gone before the next run
+        kernel.client().stop_channels()
+        kernel.cleanup_resources()
+
+
+def _kill_when(kernel: psutil.Process, finished: threading.Event, cancelled: Callable[[], bool]) -> None:
+    while not (finished.wait(POLL_SECONDS) or cancelled()):
+        pass
+    with suppress(psutil.Error):
+        for process in [kernel, *kernel.children(recursive=True)]:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def _run_notebook(job: Job, kernel: KernelManager, scratch: Path) -> Problem:

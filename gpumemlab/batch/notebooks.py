@@ -97,7 +97,7 @@ class Notebook:
 
 def unknown_parameter(key: str, known: Iterable[str]) -> InputError:
     if plain_name(key) in SET_BY_RUNNER:
-        return InputError(f"{key} is not set as a parameter: use --{plain_name(key)}, or a sweep's devices")
+        return InputError(f"{key} is not set as a parameter: use --device and --out, or a sweep's devices")
     return unknown("parameter", key, known)
 
 

@@ -69,7 +69,7 @@ class Grid:
         devices = {}  # by all that a result depends on
         for name in self._devices:
             for device in _devices_meant(name, self._home, find_gpus):
-                devices[short_digest(device.profile or (device.uuid, device.driver), KEY_LENGTH)] = device
+                devices[short_digest(device.profile or (device.uuid, device.driver))] = device
         jobs = {}
         for notebook, given, repeat in self._runs:
             settings = notebook.defaults | given

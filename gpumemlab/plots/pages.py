@@ -91,7 +91,7 @@ def parts(moment: Moment) -> dict[str, int]:
 
 def measured_maps(blocks: DataFrame, outcome: DataFrame) -> dict[tuple[str, str], PageMap]:
     """Make a map for each allocator and pattern of a fragmentation run, from the addresses that it measured."""
-    groups = blocks.fillna(0).groupby(["allocator", "pattern"])
+    groups = blocks.fillna(0).groupby(["allocator", "pattern"])  # what was not measured adds nothing
     maps = {}
     for row in outcome.to_dict("records"):
         key, page = (row["allocator"], row["pattern"]), row["page_bytes"]
@@ -99,7 +99,7 @@ def measured_maps(blocks: DataFrame, outcome: DataFrame) -> dict[tuple[str, str]
         *placed, taken = groups.get_group(key)[columns].to_numpy(numpy.int64).T
         ranges = Ranges(*placed)
         events = int(ranges.died.max())  # a block that is never freed dies after the last event
-        if row["live_bytes"] == 0:
+        if row["live_bytes"] == 0:  # so the last event is the last free
             events += 1
         touched = ranges.rounded_out(page)
         if row["caches"]:

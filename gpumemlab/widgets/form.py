@@ -46,7 +46,7 @@ def how_to_repeat(experiment: str, device: str, parameters: Parameters, out: str
     if own := own_code(parameters):
         return f"No command repeats this run, as only this notebook has {', '.join(own)}."
     command = ["gpumemlab", "run", experiment, "--device", device, "--out", out]
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, text in typed(parameters, only_changed=True).items():
         command += ["-p", name, text]
         changes[name] = text or []  # in a sweep file, empty text would mean the default

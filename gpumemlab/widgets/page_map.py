@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -43,7 +43,7 @@ class PageSource:
     origin: str  # whether it was measured, and on what
     first_event: int  # the one to show first
     notes: list[str]
-    labels: dict[str, Sequence[str]]  # further columns of `blocks`
+    labels: dict[str, list[str]]  # further columns of `blocks`
     lines_after: Callable[[int], list[Row]] = lambda event: []
 
     @cached_property
@@ -98,7 +98,7 @@ class PageView(Answer):
         self.parts = parts(moment)
         self.lines = source.lines_after(event)
         self.blocks = source.blocks.iloc[moment.numbers].assign(stranded_bytes=moment.stranded_by_block())
-        self.worst_blocks = self.blocks[self.blocks.stranded_bytes > 0].nlargest(MOST_LISTED, "stranded_bytes")
+        self.worst_blocks = self.blocks.nlargest(MOST_LISTED, "stranded_bytes").query("stranded_bytes > 0")
 
     def verdict(self) -> list[str]:
         source = self.source
