@@ -46,6 +46,8 @@ def write(tmp_path):
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("alloc,b", '# a "note, with, many, commas, here\nop,id,size\nalloc,b'),
         CLEAN.replace("512", "512,,"),
+        CLEAN.replace(",a,", ', "a"  , ').replace("512", '"512" '),
+        CLEAN.replace("size\n", "size\n# a note\n").replace("\n", "\r"),
         ("Größen\n" + CLEAN).encode("cp1252"),
         gzip.compress(CLEAN.encode(), mtime=0),  # it becomes the test's id, on which all workers must agree
         CLEAN.replace("alloc,c", "free,0x0,0\nfree,(nil),\nfree,0,\nalloc,0x0,0\nalloc,0x0,0\nalloc,c"),

@@ -45,6 +45,7 @@ _ZERO_DECIMALS = re.compile(r"[.,]00?$")
 _POINT_OR_THOUSAND = re.compile(r"[1-9]\d{0,2}(?P<mark>[.,])000")
 _GPU_NUMBER = re.compile(r"(?:cuda:)?(\d{1,9})(?:[.,]0+)?", re.IGNORECASE)
 _COMMENT = re.compile(r"#(?<=[\r\n]#)[^\r\n]*")  # at the start of a line
+_SPACES_AFTER_QUOTE = re.compile(r'" +(?=[,;\t|\r\n]|$)')  # which a strict csv.reader does not allow
 
 _OPEN_QUOTE = "a quotation mark is never closed, or is closed in the middle of a value"
 
@@ -91,7 +92,8 @@ def parse_traces(text: str, source: str) -> TraceFile:
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{source} is over the limit of {MAX_EVENTS:,} events")
     line, separator, names = header
-    lines = io.StringIO(_COMMENT.sub("", text), newline=None)
+    without_comments = _COMMENT.sub("", text)
+    lines = io.StringIO(_SPACES_AFTER_QUOTE.sub('"', without_comments), newline=None)
     rows = csv.reader(islice(lines, line, None), delimiter=separator, skipinitialspace=True, strict=True)
     ends_mid_line = not text.endswith(("\n", "\r"))
     try:
