@@ -2,7 +2,7 @@
 
     python benchmarks/accuracy.py [FOLDER]
 
-FOLDER is as `record_jobs.py` writes it; the default is tests/data/jobs. Prints the tables of docs/model.md,
+FOLDER is as `record_jobs.py` writes it; the default is tests/data/jobs. Prints what docs/model.md sums up,
 and the batch sizes that docs/sizing.md sums up.
 """
 
