@@ -2,8 +2,8 @@
 
     python benchmarks/accuracy.py [FOLDER]
 
-FOLDER is as `record_jobs.py` writes it; the default is tests/data/jobs. Prints what docs/model.md sums up,
-and the batch sizes that docs/sizing.md sums up.
+FOLDER is as `record_jobs.py` writes it; the default is tests/data/jobs. docs/model.md sums up the tables of
+memory and settings, and docs/sizing.md that of batch sizes.
 """
 
 import csv

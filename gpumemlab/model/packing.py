@@ -76,7 +76,7 @@ def _blocks_in(gap: int, size: int, unsplit: int) -> int:
 
 class _Packer:
     def __init__(self, rules: Rules, source: Callable[[int, int], object], gaps: Iterable[int] = ()) -> None:
-        """`source(size, count)` gives the pool more segments or pages."""
+        """`source(size, count)` gives the pool more segments."""
         self.rules, self._source = rules, source
         self._straddles, self._shared_max = rules.straddles, rules.shared_max  # a pydantic model is slow to ask
         self._split_limits = cache(rules.split_limits)

@@ -163,8 +163,8 @@ def _read_rows(rows: Iterable[list[str]], names: list[str], separator: str, ends
     file = TraceFile({gpu: trace for gpu, trace in by_gpu.items() if not trace.is_empty})
     if not file.by_gpu:
         raise InputError("there are no events below the header")
-    if ends_mid_line:
-        if op != FREE:
+    if ends_mid_line:  # the loop's variables still describe the last row
+        if op != FREE:  # it ends in its size, or before its last column
             file.may_be_cut = len(row) == size_at + 1 or any(names[len(row) :])
         elif size and not _NULL_POINTER.fullmatch(name):  # a free needs no size, but a wrong one gives a cut away
             allocated = trace.sizes[trace.blocks[-1]]
@@ -209,7 +209,7 @@ def _handle(cell: str) -> int:
 
 
 def write_trace(path: Path, trace: Trace, **after_event: Iterable[object]) -> None:
-    """Each keyword is a further column, with a value for each event."""
+    """Each keyword is a further column, with a value for each event. These values are written as they are."""
     write_traces(path, {"": trace}, **after_event)
 
 
