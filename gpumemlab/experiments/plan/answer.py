@@ -97,7 +97,8 @@ class Plan(Answer):
         if self.spec.ffts_grow or self.pricing.fits(failing_n) or not pricing.fits(failing_n):
             return None
         n = None if self.n is None else pricing.largest_n()
-        whole, offsets = _side_by_side(self.pricing.requests(n or failing_n))
+        whole, places = _side_by_side(self.pricing.requests(n or failing_n))
+        offsets = [{"name": each.name, "offset_bytes": start, "stride_bytes": stride} for each, start, stride in places]
         return {"n": n, "size_bytes": whole.padded_size, "offsets": offsets}
 
     def verify(self, allow_fill: bool = False) -> dict[str, bool | None]:
@@ -195,11 +196,11 @@ class Plan(Answer):
         return found
 
 
-def _side_by_side(requests: list[Request]) -> tuple[Request, list[Row]]:
-    """One request that holds all the buffers and so wastes no page tails, and each buffer's place in it."""
-    offsets, end = [], 0
+def _side_by_side(requests: list[Request]) -> tuple[Request, list[tuple[Request, int, int]]]:
+    """One request that holds all the buffers and so wastes no page tails, and each buffer's offset and stride in it."""
+    places, end = [], 0
     for request in requests:
-        end, stride = round_up(end, request.alignment), round_up(request.size, request.alignment)
-        offsets.append({"name": request.name, "offset_bytes": end, "stride_bytes": stride})
-        end += stride * request.copies
-    return Request("flat", end, 1, max(request.alignment for request in requests)), offsets
+        start, stride = round_up(end, request.alignment), round_up(request.size, request.alignment)
+        places.append((request, start, stride))
+        end = start + stride * request.copies
+    return Request("flat", end, 1, max(request.alignment for request in requests)), places

@@ -154,9 +154,9 @@ def _read(source: Source) -> PlanFile:
 
 def _request(key: str | int, size: Any) -> Request:
     """The search may try an n whose sizes are beyond what `parse_size` allows. Those need only not fit."""
-    is_number = isinstance(size, (int, Real))
-    if is_number and size >= 0 and size % 1 == 0:
-        return Request(key, min(int(size), MAX_BYTES))
+    is_whole = type(size) is int or (isinstance(size, Real) and size % 1 == 0)
+    if is_whole and size >= 0:
+        return Request(key, int(size) if size < MAX_BYTES else MAX_BYTES)
     try:
         return Request(key, parse_size(size))
     except InputError as error:

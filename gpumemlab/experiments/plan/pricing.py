@@ -26,7 +26,7 @@ class Pricing:
         """With `more_bytes`, on a GPU whose first region is that much larger."""
         memory = self.memory
         first, *others = memory.regions
-        runs = [(request.padded_size, request.copies) for request in self.requests(n)]
+        runs = ((request.padded_size, request.copies) for request in self.requests(n))
         return pack(memory.profile.allocators, memory.spec.allocator, [first + more_bytes, *others], runs, memory.gaps)
 
     def fits(self, n: int) -> bool:
