@@ -80,12 +80,12 @@ class SegmentPool(Pool):
     def take(self, size: int, lists: FreeLists) -> Span:
         size = self._rounded(size)
         if size <= self._shared_max:
-            free_list, unsplit, too_large = lists.small, 0, UNLIMITED
+            free_list = lists.small
         elif self._caches:
             free_list = lists.large
-            unsplit, too_large = self._split_limits(size)
         else:  # it has its pages to itself
             return self._reserve(size, lists.large)
+        unsplit, too_large = self._split_limits(size)
         block = free_list.take(size, too_large)
         if block and block.after in free_list.holes:
             block = free_list.best_with_growth(block, too_large)
