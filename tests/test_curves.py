@@ -230,3 +230,24 @@ def test_times_are_shown_in_their_own_unit(tmp_path):
     for n, seconds in (1, 0.0745), (2, 3.33e-5):
         save(tmp_path, parameters={"n": n}, findings={"step_seconds": seconds})
     assert gpumemlab.curves(tmp_path)["mine"].plot().alt.endswith("74.5 ms to 33.3 µs")
+
+
+def test_a_trend_of_one_allocator_is_not_claimed_for_all(tmp_path):
+    for n in 1, 2:
+        save(tmp_path, parameters={"n": n}, findings={"torch": {"waste": 10 * n}, "malloc": {"waste": 5}})
+    curve = gpumemlab.curves(tmp_path)["mine"]
+    assert "varies" in curve.plot("waste").alt and "rises" in curve.plot("torch.waste").alt
+
+
+@pytest.mark.parametrize("values", [[2**60, 2**60 + 1], [0.1, 0.1 + 1e-12], [[[1, 2], [3]], [[1], [2, 3]]], [None, ""]])
+def test_values_that_look_alike_are_not_taken_for_one(tmp_path, values):
+    for number, value in enumerate(values):
+        save(tmp_path, parameters={"share": value}, findings={"x": number})
+    assert sorted(gpumemlab.curves(tmp_path)["mine"].table.x) == [0, 1]
+
+
+def test_a_long_axis_labels_some_of_its_values_where_they_lie(tmp_path):
+    for n in range(40):
+        save(tmp_path, parameters={"n": 25 * n}, findings={"x": n})
+    labels = gpumemlab.curves(tmp_path)["mine"].plot().axes[0].get_xticklabels()
+    assert 5 < len(labels) <= 13 and all(int(label.get_text()) == label.get_position()[0] for label in labels)

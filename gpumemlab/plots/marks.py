@@ -17,6 +17,7 @@ from .colours import INK, PALE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 HEIGHT = 4.2  # of a plot, in inches
 MARKERS = "os^Dvx+<>"
@@ -41,6 +42,12 @@ def wrap_title(title: str, columns: int = 64) -> str:
     return textwrap.fill(glued, columns, break_on_hyphens=False).replace("\N{NO-BREAK SPACE}", " ")
 
 
+def alt_text(figure: Figure) -> str:
+    """A figure's title, or else those of its plots, on one line."""
+    titles = (ax.get_title(side) for ax in figure.axes for side in ("left", "center"))
+    return " ".join((figure.get_suptitle() or " ".join(titles)).split())
+
+
 def byte_axis(ax: Axes, which: str, log: bool = False, ticks: int = 7) -> None:
     """Put the ticks on round binary sizes. Call it after drawing."""
     from matplotlib.ticker import LogLocator, MultipleLocator
@@ -50,7 +57,8 @@ def byte_axis(ax: Axes, which: str, log: bool = False, ticks: int = 7) -> None:
         ax.set(**{f"{which}scale": "log"})
     low, high = sorted(axis.get_view_interval())
     if log and high > 2 * low:
-        axis.set_major_locator(LogLocator(base=2, numticks=ticks + 1))
+        doublings = math.ceil(math.log2(high / low) / ticks)  # from one tick to the next
+        axis.set_major_locator(LogLocator(base=2**doublings, numticks=99))
     else:
         axis.set_major_locator(MultipleLocator(2 ** math.ceil(math.log2(max((high - low) / ticks, 1)))))
     axis.set_ticks([], minor=True)

@@ -11,7 +11,7 @@ from matplotlib.text import Text
 from PIL import Image
 
 from .colours import GREY
-from .marks import HEIGHT
+from .marks import HEIGHT, alt_text
 from .markup import Html, image
 
 WIDTH, DPI = 8, 110
@@ -33,9 +33,7 @@ class Picture(Figure):
 
     @property
     def alt(self) -> str:
-        """The picture's title, or else those of its plots, on one line."""
-        titles = self.get_suptitle() or " ".join(ax.get_title("left") for ax in self.axes)
-        return " ".join(titles.split())
+        return alt_text(self)
 
     def draw(self, renderer: RendererBase) -> None:
         for text in self.findobj(Text):

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
-from itertools import chain, count
+from itertools import count
 from typing import NamedTuple
 
 from ..model.sizes import parse_size
@@ -64,7 +64,7 @@ class Chart:
         self.quantity = quantity
         self.axis = axis
         self.lines: dict[Gpu, dict[tuple[str, str], Line]] = defaultdict(dict)  # then by series and setting
-        self.medians: dict[Gpu, set[float]] = defaultdict(set)
+        medians: set[tuple[Gpu, float]] = set()
         self.trends: dict[str, set[str]] = defaultdict(set)  # what each series does somewhere: it rises, or falls
         self.has_a_line = False
 
@@ -87,11 +87,11 @@ class Chart:
                     elif point.high < earlier.low:
                         trends.add("falls")
                 line[run.values[axis.name]] = point
-                self.medians[run.gpu].add(point.median)
+                medians.add((run.gpu, point.median))
 
         self.moves = any(self.trends.values())
-        self.is_constant = all(len(own) == 1 for own in self.medians.values())  # whatever the setting or the series
-        self.figures = sorted(chain(*self.medians.values()))
+        self.is_constant = len(medians) == len(self.lines)  # each GPU has one figure, whatever the setting or series
+        self.figures = sorted(median for _, median in medians)
 
     @property
     def title(self) -> str:

@@ -130,9 +130,9 @@ def _space_evenly(ax: Axes, places: list[float]) -> None:
 
 
 def _label_x(ax: Axes, axis: Axis) -> None:
-    every = math.ceil(len(axis.places) / MOST_TICKS) if axis.numeric else 1
-    values = list(axis.places)[::every]
-    ax.set_xticks([axis.places[value] for value in values], [value[:24] for value in values], rotation=30, ha="right")
+    ax.set_xticks(list(axis.places.values()), [value[:24] for value in axis.places], rotation=30, ha="right")
+    if axis.numeric:
+        ax.locator_params("x", nbins=MOST_TICKS)
     ax.set_xlabel(heading(axis.name))
 
 
