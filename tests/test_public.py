@@ -124,6 +124,14 @@ def test_a_notebooks_page_has_no_failures_text_and_keeps_its_pictures(tmp_path):
         (f'source = f"{SOURCE}{{x}}"', [printed(f"warning in {SOURCE}"), shown]),
         ("fail()", [printed("hunter2"), error]),
     )
+    banner = {
+        "cell_type": "markdown",
+        "id": "b",
+        "metadata": {"tags": ["papermill-error-cell-tag"]},
+        "source": "hunter2",
+    }
+    stored = json.loads(executed)
+    executed = json.dumps(stored | {"cells": [banner, *stored["cells"]]}).encode()
     page = notebook_page(executed, save(tmp_path), None).decode()
     assert "hunter2" not in page and "someone" not in page
     assert "KeyError" in page and "warning in" in page and picture in page

@@ -90,6 +90,7 @@ def test_one_file_can_be_mailed(site, results, tmp_path):
         assert not re.search(r'(href|src)="(?!data:)', page) and page.count("data:image/png") >= pictures
         assert f"One file to mail: {mailed.standalone}" in repr(mailed)
     assert_whole(tmp_path)
+    assert "data:image/png" in single.report.read_text(encoding="utf-8")
 
 
 def test_the_site_has_the_curve_that_python_gives(site, results):

@@ -104,7 +104,7 @@ class Pages:
 
         if len(gpus) == 1:  # its report is the front page
             for name in STANDALONE, INDEX:
-                self._page(name, "site/gpu", gpu=gpus[0])
+                self._page(name, "site/gpu", holds_pictures=True, gpu=gpus[0])
             return
         overviews = [Overview(study) for study in studies if study.headline]
         overlays = {}
@@ -118,13 +118,12 @@ class Pages:
         for name in STANDALONE, INDEX:
             self._page(name, "site/front", gpus=gpus, statuses=statuses, overviews=overviews, overlays=overlays)
 
-    def _page(self, name: str, template: str, **values: Any) -> None:
+    def _page(self, name: str, template: str, holds_pictures: bool = False, **values: Any) -> None:
         """Add a page. Its `root` is the way up to the front page, and `address` gives that of a picture."""
         root = "../" * name.count("/")
-        if name == STANDALONE:  # which has no links, and holds its pictures
-            page = self._render(template, root=None, address=self._embedded, **values)
-        else:
-            page = self._render(template, root=root, address=lambda picture: root + picture, **values)
+        travels_alone = name == STANDALONE  # so it has no links
+        address = self._embedded if travels_alone or holds_pictures else lambda picture: root + picture
+        page = self._render(template, root=None if travels_alone else root, address=address, **values)
         self.files[name] = page.encode()
 
     def _plot(self, picture: Picture) -> Plot:
