@@ -131,7 +131,7 @@ class Segments:
     def unmap(self, start: int, size: int) -> None:
         """Remove pages, which may cut their segment in two."""
         first = self.around(start)
-        if first is None:
+        if first is None:  # a history may leave out the entry that made it
             return
         end = first + self.remove(first)
         if first < start:

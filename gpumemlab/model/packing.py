@@ -79,6 +79,8 @@ class _Packer:
         """`source(size, count)` gives the pool more segments."""
         self.rules, self._source = rules, source
         self._straddles, self._shared_max = rules.straddles, rules.shared_max  # a pydantic model is slow to ask
+        self._rounded = cache(rules.rounded)
+        self._segment = cache(rules.segment)
         self._split_limits = cache(rules.split_limits)
         self.reserved_bytes = 0
         self._small, self._large = _Gaps(), _Gaps()
@@ -87,15 +89,14 @@ class _Packer:
             self._gaps_for(gap).add(gap)
 
     def take(self, size: int, count: int) -> None:
-        rules = self.rules
-        size = rules.rounded(size)
+        size = self._rounded(size)
         gaps = self._gaps_for(size)
         unsplit, too_large = (0, UNLIMITED) if self._straddles else self._split_limits(size)
         while count:
             gap, available = gaps.take(size, too_large)
             if not available and self._straddles:
                 return self._extend_range(size, count)
-            gap = gap or rules.segment(size)
+            gap = gap or self._segment(size)
             each = 1 if count == 1 else min(count, _blocks_in(gap, size, unsplit))
             filled = count // each
             if not available:

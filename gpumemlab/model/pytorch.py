@@ -126,10 +126,7 @@ class Settings:
         return rules.model_copy(update=changes | {"check": None}) if changes else rules
 
 
-DEFAULTS = Settings()
-
-
-def with_pytorch(allocators: Mapping[str, Rules], settings: Settings = DEFAULTS) -> dict[str, Rules]:
+def with_pytorch(allocators: Mapping[str, Rules], settings: Settings = Settings()) -> dict[str, Rules]:
     """The same allocators, with all that PyTorch can use filled in, and `torch` following the settings."""
     filled = {**_USUAL, **allocators}
     filled.setdefault("torch-expandable", filled["torch"].model_copy(update={"kind": "expandable", "check": None}))
