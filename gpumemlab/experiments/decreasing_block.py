@@ -150,13 +150,11 @@ def measure(session: Session, parameters: BlockParameters) -> Measurement:
     is a function of the handle and the first block size.
     """
     found = session.run(_measure, parameters)
-    left_free = itemgetter("stranded_bytes")
-    outcomes = sorted(found.rows("outcome"), key=left_free)
-    worst_by_loop = {row["strategy"]: row for row in outcomes}  # a later row replaces an earlier, better one
-    for row in sorted(worst_by_loop.values(), key=left_free):  # the worst of all comes last, and titles the plots
+    if outcomes := found.rows("outcome"):
+        worst = max(outcomes, key=itemgetter("stranded_bytes"))
         sentence = "The {strategy} loop leaves up to {stranded_bytes} free, from a start of {start_bytes:exact}"
-        found.say(worded(sentence, row), "descent", "stranded")
-    if not outcomes:
+        found.say(worded(sentence, worst), "descent", "stranded")
+    else:
         found.unanswered = "none of the loops could be run"
     return found
 

@@ -58,8 +58,6 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
     if minimum:
         limit = minimum.limit
         found.say(f"For {launch}, the heap limit must be {limit:,} B ({format_size(limit)}); {at_default}", "limits")
-        if minimum.cost is not None:
-            found.say(f"That heap takes {format_size(minimum.cost)} of GPU memory")
         found.advice = [
             "Set the limit before the first kernel that calls malloc, and check every pointer for null."
             if default.failed

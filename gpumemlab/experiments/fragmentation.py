@@ -240,9 +240,8 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
         found.say("Freeing everything and emptying the cache gave every byte back, so a retry starts clean")
     if was_alone and session.alone():
         lost = session.startup.free_bytes - free_afterwards  # type: ignore[union-attr]
-        found.add("exit", held_bytes=never_freed, lost_bytes=lost)
-        what = f"{lost:,} B less free memory" if lost > 0 else "all of it free again"
-        found.say(f"A process ended with {format_size(never_freed)} allocated, and the next found {what}")
+        row = found.add("exit", held_bytes=never_freed, lost_bytes=lost)
+        found.say(worded("A process ended with {held_bytes} allocated, of which {lost_bytes} stayed in use", row))
     if any(row["returned_bytes"] < row["freed_bytes"] for row in outcomes):
         found.advice = [
             "Free related blocks together: a page comes back only when its last block is freed.",
