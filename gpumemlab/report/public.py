@@ -9,10 +9,9 @@ from functools import cache
 from pathlib import PureWindowsPath
 from typing import Any
 
-from ..model.reading import read_bytes
 from ..plots.markup import render
 from ..results.files import short_digest
-from ..results.results import MAX_FILE_BYTES, RECORD, Bundle, Record
+from ..results.results import RECORD, Bundle, Record, read_stored
 
 NOTEBOOK = "notebook.html"
 BINARY_OUTPUTS = {"image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"}  # base64, slashes and all
@@ -29,7 +28,8 @@ ADDRESS = r"""\w+://[^\s'"<>,]+"""
 WEB_PAGE = r"""https?://[\w.-]+\.[a-z]+(?![\w.-]*[:@])[^\s'"<>?@]*+(?!@)"""  # with no port or password
 QUERY = r"""\?[^\s'"<>]+"""
 PICTURE = r"data:[\w/+]+;base64,[A-Za-z0-9/+=\n]+"
-PLAIN = r"(?:[^/\\~:]*[^\w/\\~:]|(?<=<)/|/ ){1,500}"  # text in which none of the above begins, passed over for speed
+# Text in which none of the above begins, such as `</b> a / b`. Taking it in long stretches saves most of the time.
+PLAIN = r"(?:[^/\\~:]*(?:(?<=<)/|/ |[^\w/\\~:])){1,500}"
 TO_SCRUB = re.compile(
     r"(?<!\w)"  # nothing begins inside a word, as in and/or
     f"(?:(?P<public>{PLAIN}|{PICTURE}|{WEB_PAGE})(?:{QUERY})?|(?P<address>{ADDRESS})|{QUOTED_PATH}|{BARE_PATH})"
@@ -82,7 +82,7 @@ def public_copy(bundle: Bundle) -> Bundle:
     record = Record.model_validate(scrub.data(stored))
     files = {name: content if name.endswith(".png") else scrub.file(content) for name, content in bundle.files.items()}
     if not bundle.notebook_is_private and bundle.folder and (bundle.folder / NOTEBOOK).is_file():
-        files[NOTEBOOK] = scrub.file(read_bytes(bundle.folder / NOTEBOOK, MAX_FILE_BYTES))
+        files[NOTEBOOK] = scrub.file(read_stored(bundle.folder / NOTEBOOK))
     return Bundle(record, files | {RECORD: record.to_json()})
 
 

@@ -21,7 +21,7 @@ from pydantic import ConfigDict, Field, field_serializer
 from .. import __version__
 from ..model.errors import InputError
 from ..model.profile import Profile, read_versioned
-from ..model.reading import read_bytes
+from ..model.reading import open_bytes
 from ..model.schema import Schema
 from ..model.sizes import MiB
 from .files import PARTIAL, new_name, write_folder
@@ -165,6 +165,12 @@ def with_whole_numbers(table: pandas.DataFrame) -> pandas.DataFrame:
     return table.astype({name: "Int64" for name in sizes if (table[name].dropna() % 1 == 0).all()})
 
 
+def read_stored(path: Path) -> bytes:
+    """Read one file of a result. Those are not compressed, so one pass is enough to hold them to the limit."""
+    with open_bytes(path, MAX_FILE_BYTES) as file:
+        return file.read(path.stat().st_size)
+
+
 def read_record(folder: Path) -> Record:
     path = folder / RECORD
     return Record.parse(read_versioned(path, "a result", MAX_FILE_BYTES, FORMAT_VERSION), str(path))
@@ -175,7 +181,7 @@ def read_bundle(folder: Path) -> Bundle:
     record = read_record(folder)
     files = {}
     for path in map(folder.joinpath, record.file_names):
-        content = read_bytes(path, MAX_FILE_BYTES)
+        content = read_stored(path)
         if path.suffix == ".csv":
             content = as_written(content, record.tables[path.stem], path)
         elif b"IEND" not in content[-12:]:
