@@ -125,8 +125,10 @@ def _space_evenly(ax: Axes, places: list[float]) -> None:
 
     steps = range(len(places))
     ax.set_xscale("function", functions=(lambda x: interp(x, places, steps), lambda x: interp(x, steps, places)))
-    ax.set_xticks([])  # ticks take most of the time of drawing
     ax.tick_params("y", pad=8)  # clear of the first markers
+    # Making and measuring ticks takes most of the time of drawing.
+    ax.set_xticks([])
+    ax.yaxis.set_label_coords(0, 0)  # or else they are measured, to place a label that is empty
 
 
 def _label_x(ax: Axes, axis: Axis) -> None:
