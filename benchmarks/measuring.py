@@ -2,7 +2,8 @@
 
 python benchmarks/measuring.py [BLOCKS]
 
-BLOCKS is how many the sweep's baseline allocates of each size (100,000 by default), up to 30 GiB.
+BLOCKS is how many the sweep's baseline allocates of each size (10,000 by default), up to 30 GiB.
+The times on both sides of a ratio are medians of three.
 """
 
 import os
@@ -28,6 +29,11 @@ def timed(function):
     return function(), time.perf_counter() - start
 
 
+def timed_thrice(function):
+    values, seconds = zip(*(timed(function) for _ in range(3)), strict=True)
+    return values[-1], median(seconds)
+
+
 def sweep(gpu, most_blocks):
     """The baseline calls CuPy's runtime directly, so that it pays for none of our layers."""
     from cupy.cuda import runtime
@@ -44,8 +50,8 @@ def sweep(gpu, most_blocks):
         rules = find_rules(gpu, Malloc)
         return [price(gpu, Malloc, rules, size) for size in SIZES]
 
-    rows, fast = timed(ours)
-    totals, slow = timed(lambda: list(map(allocate_many, SIZES)))
+    rows, fast = timed_thrice(ours)
+    totals, slow = timed_thrice(lambda: list(map(allocate_many, SIZES)))
     same = all(
         ceil_div(count, row["blocks_per_step"]) * row["step_bytes"] == used
         for row, (count, used) in zip(rows, totals, strict=True)
@@ -58,9 +64,9 @@ def largest(gpu):
         with gpu.scope() as scope:
             return take_largest(scope)
 
-    found, fast = timed(ours)
+    found, fast = timed_thrice(ours)
     sizes = range(1, gpu.free_memory() + 1)
-    size, slow = timed(lambda: bisect_left(sizes, True, key=lambda size: not gpu.fits(size)))
+    size, slow = timed_thrice(lambda: bisect_left(sizes, True, key=lambda size: not gpu.fits(size)))
     return (
         f"largest block: {fast:.3f} s in {found.tries} tries against {slow:.2f} s by bisection, {slow / fast:.1f}×; "
         f"same answer: {size == found.size}"
@@ -96,8 +102,6 @@ def many_blocks_in_cupy(gpu):
 
 
 def through_the_handle(device):
-    """The times are medians of three."""
-
     def in_a_fresh_process(function):
         with gpumemlab.gpu(device) as gpu:
             return gpu.run(function).seconds
@@ -111,7 +115,7 @@ def through_the_handle(device):
     )
 
 
-def main(most_blocks=100_000):
+def main(most_blocks=10_000):
     device = resolve("cuda:0")
     print(device.name, device.driver)
     print(through_the_handle(device), flush=True)
