@@ -13,7 +13,8 @@ from gpumemlab.model.pytorch import Settings, with_pytorch
 from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
-from gpumemlab.programs.analyse.readers.snapshots import ACCOUNT_KEY, parse_snapshots, read_snapshots
+from gpumemlab.programs.analyse.readers.snapshots import ACCOUNT_KEY, parse_snapshots
+from gpumemlab.programs.analyse.sources import from_snapshot
 
 JOBS = DATA / "jobs"
 TRUTH = list(csv.DictReader((JOBS / "truth.csv").read_text().splitlines()))
@@ -27,7 +28,7 @@ def path(name):
 
 @cache
 def job(name):
-    return read_snapshots(path(name))[0]
+    return parse_snapshots(load_pickle(path(name)))[0]
 
 
 def parse_snapshot(data):
@@ -130,8 +131,8 @@ def test_a_workspace_that_was_asked_for_again_smaller_is_not_a_need():
         entry("segment_alloc", GiB, 20 * MiB, frames=stack(1)),
         entry("alloc", GiB, 20 * MiB, frames=stack(1)),
     ]
-    snapshot = parse_snapshot({"segments": [segment(GiB, 20 * MiB)], "device_traces": [history]})
-    assert not snapshot.trace.failures and "left out" in snapshot.notes[0]
+    [source] = from_snapshot({"segments": [segment(GiB, 20 * MiB)], "device_traces": [history]})
+    assert not source.trace.failures and "left out" in source.notes[0]
 
 
 @pytest.mark.parametrize(("reused", "by_age"), [(GiB, False), (2 * GiB, True)])
@@ -199,4 +200,4 @@ def test_a_cut_snapshot_is_named(tmp_path, pack):
     content = pack(gzip.decompress(path("gpt-2-default").read_bytes()))
     (tmp_path / "cut.pickle").write_bytes(content[: len(content) // 2])
     with pytest.raises(InputError, match="cut.pickle.*(truncated|cut off|ended before)"):
-        read_snapshots(tmp_path / "cut.pickle")
+        load_pickle(tmp_path / "cut.pickle")

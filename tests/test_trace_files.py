@@ -15,9 +15,14 @@ from gpumemlab import InputError
 from gpumemlab.model.trace import AccountRow, FailedAllocation, Trace
 from gpumemlab.programs.analyse.readers.frames import NO_FRAME, user_line
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
-from gpumemlab.programs.analyse.readers.traces import is_trace, read_trace, read_traces, write_trace, write_traces
+from gpumemlab.programs.analyse.readers.traces import is_trace, parse_traces, write_trace, write_traces
+from gpumemlab.programs.analyse.sources import read_trace
 
 CLEAN = "op,id,size\nalloc,a,1048577\nalloc,b,2000\nfree,a,1048577\nalloc,c,512\n"
+
+
+def read_traces(path):
+    return parse_traces(path.read_text(), path.name)
 
 
 @pytest.fixture

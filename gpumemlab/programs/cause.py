@@ -183,8 +183,6 @@ def _by_parts(request: int, needed: int, free: int, figures: Figures) -> Verdict
     blamed = sorted(enough, key=enough.__getitem__, reverse=True)
     named = "; or ".join(f"{part} ({size(enough[part])})" for part in blamed)
     evidence += f" This would have covered it: {named}."
-    if figures.private_pools and OUTSIDE in blamed:
-        evidence += f" Outside the pool, {size(figures.private_pools)} is idle in private pools such as CUDA graphs'."
     if blamed == [NOT_ALLOCATED] and enough[NOT_ALLOCATED] < (figures.total or 0) / 2:
         return Verdict("unknown", f"{evidence} Nothing shows which of the three it is.")
     cause, *also = [CAUSE_OF_PART[part] for part in blamed]

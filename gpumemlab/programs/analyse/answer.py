@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from dataclasses import asdict
+from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from ...plots.answer import Row
 from ...results.files import write_file
 from .page import call_tree, plot_timeline
 from .readers.traces import write_trace
-from .sources import Source, open_sources
+from .sources import Source, sources_on
 from .wording import Wording
 
 if TYPE_CHECKING:
@@ -147,7 +148,7 @@ class Analysis(Wording):
 
     def save_timeline(self, path: str | Path) -> None:
         """Write a CSV with a row for each event. It is a trace too."""
-        origin = [self.origin] * len(self.trace)
+        origin = repeat(self.origin)
         write_trace(Path(path), self.trace, requested=self.requested.tolist(), used=self.played.used, origin=origin)
 
 
@@ -168,16 +169,7 @@ def cost(
     of those that made the trace. `settings` is the text of PYTORCH_CUDA_ALLOC_CONF, by default a snapshot's own.
     `gpu_memory` is a GPU's total as nvidia-smi shows it, and `capacity` the memory for the allocator alone.
     """
-    sources = [source for source in open_sources(trace) if not source.trace.is_empty]
-    if not sources:
-        raise InputError("the trace has no events")
-    jobs = [
-        Analysis(each, allocator, device, settings, capacity, gpu_memory) for each in sources if gpu in (None, each.gpu)
-    ]
-    if not jobs:
-        raise InputError(
-            f"nothing was recorded on GPU {gpu}, only on {sorted({each.gpu for each in sources}, key=str)}"
-        )
+    jobs = [Analysis(source, allocator, device, settings, capacity, gpu_memory) for source in sources_on(trace, gpu)]
     worst = max(jobs, key=_trouble) if len(jobs) > 1 else jobs[0]
     worst.every_gpu = jobs
     return worst

@@ -7,17 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from pandas import DataFrame
 
-from ...model.errors import InputError
 from ...model.sizes import format_size
 from ...plots.answer import Answer, Row, Table
 from ...plots.text import heading
-from .sources import Source, is_recording, open_sources
+from .sources import Source, fullest, is_recording
 
 if TYPE_CHECKING:
     from ...report.comparison import Comparison
 
 MOST_ROWS = 10
-NOTABLE_SHARE = 0.001  # of the larger peak
 
 
 @dataclass(repr=False)
@@ -51,11 +49,10 @@ class Difference(Answer):
         return [self._table("kind", by_kind), self._table("line", self._by_line())]
 
     def _table(self, by: str, changes: dict[str, Row]) -> Table:
-        smallest = NOTABLE_SHARE * max(self.a.peak_bytes, self.b.peak_bytes)
         rows = [
             {by: name, "from_bytes": row["a"], "to_bytes": row["b"], "change_bytes": row["change"]}
             for name, row in changes.items()
-            if abs(row["change"]) > smallest
+            if row["change"]
         ]
         return Table(rows, f"{self.title}, by {by}", most=MOST_ROWS)
 
@@ -68,11 +65,8 @@ def compare(a: Any, b: Any) -> Difference | Comparison:
 
     Of a recording with several GPUs, the fullest is compared.
     """
-    if is_recording(a) != is_recording(b):
-        other = b if is_recording(a) else a
-        raise InputError(f"{other} is no snapshot or trace file, so it cannot be compared with one")
-    if is_recording(a):
-        return Difference(_fullest(a), _fullest(b))
+    if is_recording(a) or is_recording(b):
+        return Difference(fullest(a), fullest(b))
     from ...report import comparison
 
     return comparison.compare(a, b)
@@ -80,10 +74,6 @@ def compare(a: Any, b: Any) -> Difference | Comparison:
 
 def _bytes_by_line(source: Source) -> dict[str, int]:
     return {row["where"]: row["held_bytes"] for row in source.lines}
-
-
-def _fullest(given: Any) -> Source:
-    return max(open_sources(given), key=lambda source: source.peak_bytes)
 
 
 def _changes(a: dict[str, int], b: dict[str, int]) -> dict[str, Row]:

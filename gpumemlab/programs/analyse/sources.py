@@ -14,17 +14,22 @@ from pandas import DataFrame
 
 from ...model.errors import InputError
 from ...model.layout import Array
+from ...model.reading import read_text
 from ...model.trace import Trace
 from ...plots.answer import Row
 from .kinds import BACKWARD, EARLIER, FORWARD, KINDS, OPTIMIZER, OUTSIDE, classify, describe_stack, origins
 from .leaks import LEAK_STEPS, Leak, find_leaks, loop_steps, training_steps
-from .readers.frames import NO_FRAME, is_backward
+from .readers.frames import BACKWARD_PASS, NO_FRAME
 from .readers.pickles import is_pickle, load_pickle
 from .readers.snapshots import Snapshot, parse_snapshots
-from .readers.traces import TraceFile, is_trace, parse_traces, read_traces
+from .readers.traces import MAX_CSV_BYTES, is_trace, parse_traces
 
 COLUMNS = "op", "id", "size", "where"  # of a row that is given as a tuple
 BEFORE = "code before the recording"
+RETRIED = (
+    "Failed allocations that the same call at once replaced with smaller ones, as cuDNN does with workspaces, "
+    "are left out."
+)
 MAY_BE_CUT = "The file ends in the middle of a line: if it was cut short, the program needs more."
 
 
@@ -73,7 +78,7 @@ class Source:
                 blocks = blocks.assign(stack_number=self.snapshot.stack_of).join(DataFrame(stacks), on="stack_number")
                 blocks.loc[blocks.line == BEFORE, "phase"] = EARLIER
                 return blocks
-        return blocks.assign(phase=[BACKWARD if is_backward(line) else OUTSIDE for line in trace.where])
+        return blocks.assign(phase=[BACKWARD if line.startswith(BACKWARD_PASS) else OUTSIDE for line in trace.where])
 
     def curve(self, blocks: DataFrame) -> Array:
         """The bytes of these blocks that are allocated after each event."""
@@ -175,13 +180,32 @@ def open_sources(given: Any) -> list[Source]:
             return [Source(given.copy())]  # a copy, as the answer is worked out later and a trace may grow
         case DataFrame():
             return _from_table(given)
-        case Mapping():
+        case Mapping() | [{"blocks": _}, *_]:  # or only its segments, from torch.cuda.memory_snapshot()
             return from_snapshot(given)
         case Iterable():
             return _from_list(list(given))
     if hasattr(given, "sources"):  # a recording, or an earlier answer
         return given.sources
     raise InputError(f"cannot read a trace from {given!r:.40}: give a path, a snapshot, a recording or a table")
+
+
+def sources_on(given: Any, gpu: int | None) -> list[Source]:
+    """Those in which something happened: on `gpu`, or with None on any GPU."""
+    sources = [source for source in open_sources(given) if not source.trace.is_empty]
+    if not sources:
+        raise InputError("the trace has no events")
+    if chosen := [source for source in sources if gpu in (None, source.gpu)]:
+        return chosen
+    raise InputError(f"nothing was recorded on GPU {gpu}, only on {sorted({each.gpu for each in sources}, key=str)}")
+
+
+def fullest(given: Any, gpu: int | None = None) -> Source:
+    return max(sources_on(given, gpu), key=lambda source: source.trace.peak_with(source.trace.sizes))
+
+
+def read_trace(path: str | Path, gpu: int | None = None) -> Trace:
+    """The allocations and frees in a PyTorch snapshot or a CSV file: those of `gpu`, or of the fullest GPU."""
+    return fullest(path, gpu).trace
 
 
 def is_recording(given: Any) -> bool:
@@ -198,7 +222,7 @@ def from_snapshot(content: Any, name: str = "the snapshot") -> list[Source]:
     sources, snapshots = [], parse_snapshots(content, name)
     for snapshot in snapshots:
         idle = not snapshot.has_history and any(other.has_history for other in snapshots)
-        source = Source(snapshot.trace, name, snapshot.gpu, snapshot, snapshot.notes, idle)
+        source = Source(snapshot.trace, name, snapshot.gpu, snapshot, idle=idle)
         where = snapshot.trace.where
         if set(where) - {""} == {NO_FRAME}:
             where[:] = [""] * len(where)
@@ -209,6 +233,8 @@ def from_snapshot(content: Any, name: str = "the snapshot") -> list[Source]:
             where[: snapshot.earlier] = [line or BEFORE for line in earlier]
         if snapshot.starts_mid_run:
             source.notes.append("Blocks from before the history have no stack, so only their sizes tell what they are.")
+        if snapshot.retried:
+            source.notes.append(RETRIED)
         sources.append(source)
     return sources
 
@@ -220,20 +246,19 @@ def _from_path(path: Path) -> list[Source]:
         raise InputError(f"the folder {path} has no snapshot or trace in it")
     if is_pickle(path):
         return from_snapshot(load_pickle(path), path.name)
-    return _from_csv(read_traces(path), path.name)
+    return _from_csv(read_text(path, MAX_CSV_BYTES), path.name)
 
 
 def _from_list(items: list[Any]) -> list[Source]:
-    """The items are recordings, the segments from torch.cuda.memory_snapshot(), or the rows of a table."""
+    """The items are recordings, or the rows of a table."""
     if not items or isinstance(items[0], os.PathLike) or is_recording(items[0]):
         return [source for item in items for source in open_sources(item)]
-    if isinstance(items[0], Mapping) and "blocks" in items[0]:
-        return from_snapshot(items)
     rows = [dict(zip(COLUMNS, item, strict=False)) if isinstance(item, tuple | list) else item for item in items]
     return _from_table(DataFrame(rows, dtype=object))
 
 
-def _from_csv(file: TraceFile, name: str) -> list[Source]:
+def _from_csv(text: str, name: str) -> list[Source]:
+    file = parse_traces(text, name)
     notes = [MAY_BE_CUT] if file.may_be_cut else []
     return [Source(trace, name, gpu, notes=notes) for gpu, trace in file.by_gpu.items()]
 
@@ -242,4 +267,4 @@ def _from_table(table: DataFrame) -> list[Source]:
     """It goes through the CSV reader, so that it takes the same columns and gets the same errors as a file."""
     if len(table.columns) == 1:  # the sizes of blocks to allocate
         table = table.set_axis(["size"], axis=1).assign(op="alloc", id=range(len(table)))
-    return _from_csv(parse_traces(table.to_csv(index=False), "the table"), "the table")
+    return _from_csv(table.to_csv(index=False), "the table")

@@ -10,8 +10,8 @@ from ...plots.text import counted, heading
 from .diagnosis import Diagnosis
 
 MOST_ROWS = 8
-SMALL_SHARE = 0.002  # of the first row: a smaller one is left out
 USUAL_MINIMUM, PAGE = 1.08, 2 * MiB  # a pool usually needs less than this many times what is allocated, and a page
+FLAT_FIX = "Many blocks waste less as offsets into one flat buffer: see the notebook allocation-sweep."
 INFERENCE = "No backward pass was recorded: this is inference, with no gradients or optimizer state."
 
 
@@ -24,18 +24,15 @@ def usage_tables(job: Diagnosis) -> list[Table]:
     wastes = job.least_bytes > USUAL_MINIMUM * job.requested_peak_bytes + PAGE
     if job.cause == "fragmentation" or (wastes and not job.kinds):
         waste = job.waste_after(job.failure[0].event - 1) if job.failure else job.waste
-        parts = [{"part": heading(part), "size_bytes": amount} for part, amount in waste.parts.items()]
-        found.append(_table(parts, "Reserved at the failure" if job.failure else "Reserved at the peak"))
-        found.append(_lines(waste.by_line() or waste.by_size(), "wasted_bytes", "Waste, by the blocks that cause it"))
+        parts = [{"part": heading(part), "size_bytes": amount} for part, amount in waste.parts.items() if amount]
+        found.append(Table(parts, "Reserved at the failure" if job.failure else "Reserved at the peak", header=False))
+        note = "" if job.rules.caches else FLAT_FIX  # in a pool, one flat buffer would not save what blocks strand
+        culprits = waste.by_line() or waste.by_size()
+        found.append(_lines(culprits, "wasted_bytes", "Waste, by the blocks that cause it", note))
     return [*found, _lines(job.never_freed, "held_bytes", "Not freed at the end")]
 
 
-def _table(rows: list[Row], title: str, header: bool = False, note: str = "") -> Table:
-    notable = [row for row in rows if row["size_bytes"] > SMALL_SHARE * rows[0]["size_bytes"]]
-    return Table(notable, title, header, note, most=MOST_ROWS)
-
-
-def _lines(rows: list[Row], amount: str, title: str) -> Table:
+def _lines(rows: list[Row], amount: str, title: str, note: str = "") -> Table:
     shown = [
         {
             "where": row.get("where") or f"{row['size_bytes']:,} B each",
@@ -44,22 +41,22 @@ def _lines(rows: list[Row], amount: str, title: str) -> Table:
         }
         for row in rows
     ]
-    return _table(shown, title)
+    return Table(shown, title, header=False, note=note, most=MOST_ROWS)
 
 
 def _kinds(job: Diagnosis) -> Table:
     rows = [
         {"kind": heading(kind), "size_bytes": amount, "share": amount / job.requested_peak_bytes}
         for kind, amount in Counter(job.kinds).most_common()
+        if amount
     ]
     may_train = job.source.trains or job.died or job.doubt
-    return _table(rows, "At the peak", note="" if may_train else INFERENCE)
+    return Table(rows, "At the peak", header=False, note="" if may_train else INFERENCE)
 
 
 def _largest_parts(job: Diagnosis) -> Table:
-    groups = job.source.at_peak.groupby(["kind", "origin"]).bytes.agg(["sum", "size", "max"])
-    rows = [
-        {"kind": heading(kind), "size_bytes": amount, "blocks": count, "largest_bytes": block, "from": origin}
-        for (kind, origin), amount, count, block in groups.nlargest(MOST_ROWS, "sum").itertuples()
-    ]
-    return _table(rows, "The largest parts", header=True)
+    groups = job.source.at_peak.groupby(["kind", "origin"], as_index=False)
+    parts = groups.bytes.agg(size_bytes="sum", blocks="size", largest_bytes="max").nlargest(MOST_ROWS, "size_bytes")
+    parts["kind"] = parts.kind.map(heading)
+    parts["from"] = parts.pop("origin")  # as the last column
+    return Table(parts.to_dict("records"), "The largest parts")

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...model.sizes import format_size
-from ...plots import markup
 from ...plots.answer import Answer, Table
 from ..cause import ALLOCATED, CACHED, Verdict, find_cause
 from .advice import SYMPTOMS, advice_for
@@ -68,9 +67,6 @@ class Explanation(Answer):
     def verdict(self) -> list[str]:
         source = f" ({self.file})" if self.file else ""
         return [f"Cause: {self.cause}. {self.headline}{source}", self.evidence]
-
-    def figure(self) -> markup.Html:
-        return markup.bar(self.parts) if self.parts else markup.Html()
 
     def tables(self) -> list[Table]:
         total = sum(self.parts.values())
@@ -161,8 +157,7 @@ def _judge(failure: Failure) -> Verdict:
     if verdict.cause == "bad-size" and not possible_in_ram:
         return verdict
     if form.cause:
-        printed = [f"{name.capitalize()}: {format_size(size)}." for name, size in sizes.items()]
-        return Verdict(form.cause, " ".join([form.why, *printed]))
+        return Verdict(form.cause, form.why)
     is_cut = "{allocated}" in "".join(form.details) and "allocated" not in sizes
     if verdict.cause == "shortage" and is_cut and request <= sizes.get("total", 0):
         return Verdict("unknown", f"{verdict.evidence} The message ends before it says what was allocated.")

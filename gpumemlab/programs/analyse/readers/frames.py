@@ -11,8 +11,8 @@ from typing import Any
 Frame = Mapping[str, Any]  # filename, line and name, as in a PyTorch snapshot
 
 # PyTorch runs the backward pass on a thread of its own, which has no Python stack.
-BACKWARD = "backward pass"
-NO_FRAME = f"{BACKWARD} (or other code with no Python frame)"
+BACKWARD_PASS = "backward pass"
+NO_FRAME = f"{BACKWARD_PASS} (or other code with no Python frame)"
 
 # Whose code a file is, from the most telling to the least.
 USER, LIBRARY, FRAMEWORK, NATIVE = range(4)
@@ -49,11 +49,6 @@ def blamed_frame(frames: Sequence[Frame]) -> Frame | None:
 
 
 @cache
-def is_backward(where: str) -> bool:
-    return where.startswith(BACKWARD)
-
-
-@cache
 def place(filename: str, line: int) -> str:
     path = PureWindowsPath(filename)  # which takes either kind of slash
     if cell := re.match(r"<ipython-input-(\d+)-", filename):
@@ -87,7 +82,7 @@ def _is_users_cpp(frame: Frame) -> bool:
 def _backward_step(function: str) -> str:
     """What to call a stack with this function in it, if that proves it to be of the backward pass."""
     if node := _BACKWARD_NODE.match(function):
-        return f"{BACKWARD} ({node[1]})"
+        return f"{BACKWARD_PASS} ({node[1]})"
     if function == "backward" or function.startswith("torch::autograd::Engine::"):
-        return BACKWARD
+        return BACKWARD_PASS
     return ""

@@ -42,7 +42,7 @@ class History:
         self.stack_of: list[int] = []  # for each block, its place in `stacks`
         self.forced_trims: list[int] = []  # the events at which a full GPU made PyTorch release its cache
         self.room_bytes: int | None = None  # the pool and the free memory together, at the last failed allocation
-        self.retried = 0  # how many failed allocations were followed at once by a smaller one
+        self.retried = False  # whether a failed allocation was followed at once by a smaller one
 
         self._reserved = self.recorded.segments
         self._pool_numbers: dict[tuple[int, ...], int] = {DEFAULT_POOL: 0}
@@ -90,7 +90,7 @@ class History:
             elif action == "oom":
                 next_event = len(trace) - self.earlier
                 if next_event < len(events) and _is_smaller_retry(entry, events[next_event]):
-                    self.retried += 1
+                    self.retried = True
                 else:
                     self._fail(entry)
 

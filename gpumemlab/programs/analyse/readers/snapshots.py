@@ -52,18 +52,6 @@ class Snapshot(History):
         """A few bytes from before the history only show that CUDA was started first."""
         return sum(self.trace.sizes[: self.earlier]) >= MiB
 
-    @property
-    def notes(self) -> list[str]:
-        notes = []
-        if self.retried:
-            notes.append(
-                f"Failed allocations that the same call at once replaced with smaller ones ({self.retried:,}), "
-                "as cuDNN does with workspaces, are left out."
-            )
-        if self.forced_trims and not self.trace.died:
-            notes.append("The GPU was full while this was recorded, which kept the recorded peak down.")
-        return notes
-
     @cached_property
     def settings(self) -> Settings:
         """A snapshot does not name its release of PyTorch, so the tie rule is told from the blocks that it reused."""

@@ -30,13 +30,10 @@ SIZE_T_DIGITS = 20  # any size_t can be asked for, and fail
 HEAD_BYTES = 64 * KiB
 
 REQUIRED = "op", "id", "size"
-OPTIONAL = "stream", "private_pool", "allocator", "where", "free", "gpu"
-COLUMNS = REQUIRED + OPTIONAL
+COLUMNS = *REQUIRED, "stream", "private_pool", "allocator", "where", "free", "gpu"
 RMM_COLUMNS = {"action": "op", "pointer": "id"}
 
-ALLOC, FREE, REFUSED = "alloc", "free", "refused"
-TRIM, STEP, POOL_DELETED, ACCOUNT = "trim", "step", "pool_deleted", "account"
-RMM_OPS = {"allocate": ALLOC, "allocate failure": REFUSED}
+RMM_OPS = {"allocate": "alloc", "allocate failure": "refused"}
 
 _NULL_POINTER = re.compile(r"(0x)?0+|\(nil\)|null(ptr)?", re.IGNORECASE)
 _UNIT_IN_NAME = re.compile(r"[ _]*[(\[]?\b(bytes|b)[)\]]?$|_bytes$")
@@ -49,11 +46,7 @@ _SPACES_AFTER_QUOTE = re.compile(r'" +(?=[,;\t|\r\n]|$)')  # which a strict csv.
 
 _OPEN_QUOTE = "a quotation mark is never closed, or is closed in the middle of a value"
 
-_Row = Sequence[object]  # the cells of COLUMNS, and of any further columns
 _NO_LABEL = (None,) * 4  # a free has no stream, private pool, allocator or line
-
-# The op; a block's stream, private pool, allocator and line; the free bytes; the GPU.
-_Labels = tuple[str, int, int, str, str, str, int | str]
 
 
 @dataclass
@@ -131,40 +124,43 @@ def _read_rows(rows: Iterable[list[str]], names: list[str], separator: str, ends
             raise InputError("more values than columns: is there a separator in a number?")
         op, stream, private_pool, allocator, where, free, gpu = _labels_from(*label_cells(cells))
         name, size, trace = cells[id_at].strip(), cells[size_at], by_gpu[gpu]
-        if not name and op in (ALLOC, FREE):
+        if not name and op in ("alloc", "free"):
             raise InputError("the id is missing")
-        if op == ALLOC:
-            count = _size(size, separator)
-            if count or not _NULL_POINTER.fullmatch(name):  # a request for no bytes gets the null pointer
-                trace.allocate(name, count, where, allocator, stream, private_pool)
-        elif op == FREE:
-            if "-" in size:
-                raise InputError(f"size {size!r:.40} is negative")
-            if name not in trace.unfreed:  # a block may be freed while another GPU is current
-                if _NULL_POINTER.fullmatch(name):
-                    continue
-                trace = next((other for other in by_gpu.values() if name in other.unfreed), trace)
-            trace.free(name)
-        elif op == REFUSED:
-            free_bytes = _size(free, separator) if free else None
-            trace.fail(_size(size, separator, SIZE_T_DIGITS), where, allocator, stream, free_bytes)
-        elif op == TRIM:
-            trace.trims.append(len(trace))
-        elif op == STEP:
-            trace.steps.append(len(trace))
-        elif op == POOL_DELETED:
-            trace.deleted_pools[private_pool] = len(trace)
-        elif op == ACCOUNT:
-            sign = -1 if "-" in size else 1
-            trace.account.append(AccountRow(name, sign * _size(size.replace("-", ""), separator), where))
-        elif (op or name or size) and op not in ("op", "action"):  # not an empty row, nor the header again
-            raise InputError(f"the op is {op!r:.40}: write alloc, free or refused")
+        match op:
+            case "alloc":
+                count = _size(size, separator)
+                if count or not _NULL_POINTER.fullmatch(name):  # a request for no bytes gets the null pointer
+                    trace.allocate(name, count, where, allocator, stream, private_pool)
+            case "free":
+                if "-" in size:
+                    raise InputError(f"size {size!r:.40} is negative")
+                if name not in trace.unfreed:  # a block may be freed while another GPU is current
+                    if _NULL_POINTER.fullmatch(name):
+                        continue
+                    trace = next((other for other in by_gpu.values() if name in other.unfreed), trace)
+                trace.free(name)
+            case "refused":
+                free_bytes = _size(free, separator) if free else None
+                trace.fail(_size(size, separator, SIZE_T_DIGITS), where, allocator, stream, free_bytes)
+            case "trim":
+                trace.trims.append(len(trace))
+            case "step":
+                trace.steps.append(len(trace))
+            case "pool_deleted":
+                trace.deleted_pools[private_pool] = len(trace)
+            case "account":
+                sign = -1 if "-" in size else 1
+                trace.account.append(AccountRow(name, sign * _size(size.replace("-", ""), separator), where))
+            case "op" | "action":  # the header again
+                pass
+            case _ if op or name or size:  # not an empty row
+                raise InputError(f"the op is {op!r:.40}: write alloc, free or refused")
 
     file = TraceFile({gpu: trace for gpu, trace in by_gpu.items() if not trace.is_empty})
     if not file.by_gpu:
         raise InputError("there are no events below the header")
     if ends_mid_line:  # the loop's variables still describe the last row
-        if op != FREE:  # it ends in its size, or before its last column
+        if op != "free":  # it ends in its size, or before its last column
             file.may_be_cut = len(row) == size_at + 1 or any(names[len(row) :])
         elif size and not _NULL_POINTER.fullmatch(name):  # a free needs no size, but a wrong one gives a cut away
             allocated = trace.sizes[trace.blocks[-1]]
@@ -190,7 +186,8 @@ def _size(cell: str, separator: str, plain_digits: int = PLAIN_DIGITS) -> int:
 
 
 @lru_cache(65_536)  # which also lets the blocks of a line share one string
-def _labels_from(*cells: str) -> _Labels:
+def _labels_from(*cells: str) -> tuple[str, int, int, str, str, str, int | str]:
+    """The op; a block's stream, private pool, allocator and line; the free bytes; the GPU."""
     op, stream, private_pool, allocator, where, free, gpu = map(str.strip, cells)
     op = op.lower()
     numbered = _GPU_NUMBER.fullmatch(gpu or "0")
@@ -213,46 +210,43 @@ def write_trace(path: Path, trace: Trace, **after_event: Iterable[object]) -> No
     write_traces(path, {"": trace}, **after_event)
 
 
-@paused_collector()
 def write_traces(path: Path, by_gpu: Mapping[Any, Trace], **after_event: Iterable[object]) -> None:
-    """One GPU after another, with only those optional columns that say something."""
-    header = [*COLUMNS, *after_event]
-    rows: list[_Row] = []
+    """One GPU after another, with the rows that are no events in their places."""
+    header, text = [*COLUMNS, *after_event], io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(header)
     for gpu, trace in by_gpu.items():
-        events = _event_rows(trace, str(gpu), *after_event.values())
+        events = _event_rows(trace, gpu, *after_event.values())
         done = 0
         for event, row in sorted(_other_rows(trace), key=itemgetter(0)):
-            row["gpu"] = str(gpu)
-            rows += islice(events, event - done)
-            rows.append([inert(row.get(name)) for name in header])
+            row["gpu"] = gpu
+            writer.writerows(islice(events, event - done))
+            writer.writerow(inert(row.get(name)) for name in header)
             done = event
-        rows += events
-    in_use = [at for at, name in enumerate(header) if name not in OPTIONAL or any(map(itemgetter(at), rows))]
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(itemgetter(*in_use), [header, *rows]))
+        writer.writerows(events)
     write_file(path, text.getvalue())
 
 
-def _event_rows(trace: Trace, gpu: str, *after_event: Iterable[object]) -> Iterator[_Row]:
+def _event_rows(trace: Trace, gpu: int | str, *after_event: Iterable[object]) -> Iterator[Sequence[object]]:
     """Only the cells that can hold a user's text are made inert: a call for each cell would double the time."""
     ids = list(map(inert, trace.ids))
     allocators, lines = map(cache(inert), trace.allocators), map(cache(inert), trace.where)
-    allocations = zip(repeat(ALLOC), ids, trace.sizes, trace.streams, trace.pools, allocators, lines)
+    allocations = zip(repeat("alloc"), ids, trace.sizes, trace.streams, trace.pools, allocators, lines)
     further_cells = zip(repeat(None), repeat(gpu), *after_event)
     for allocates, block in trace.events():
-        row = next(allocations) if allocates else (FREE, ids[block], trace.sizes[block], *_NO_LABEL)
+        row = next(allocations) if allocates else ("free", ids[block], trace.sizes[block], *_NO_LABEL)
         yield row + next(further_cells)
 
 
 def _other_rows(trace: Trace) -> Iterator[tuple[int, dict[str, object]]]:
     """The rows that are no events, each with how many events came before it."""
     for cause, size, where in trace.account:
-        yield 0, {"op": ACCOUNT, "id": cause, "size": size, "where": where}
+        yield 0, {"op": "account", "id": cause, "size": size, "where": where}
     for event in trace.steps:
-        yield event, {"op": STEP}
+        yield event, {"op": "step"}
     for pool, event in trace.deleted_pools.items():
-        yield event, {"op": POOL_DELETED, "private_pool": pool}
+        yield event, {"op": "pool_deleted", "private_pool": pool}
     for event in trace.trims:
-        yield event, {"op": TRIM}
+        yield event, {"op": "trim"}
     for failure in trace.failures:
-        yield failure.event, {"op": REFUSED, "free": failure.free_bytes, **vars(failure)}
+        yield failure.event, {"op": "refused", "free": failure.free_bytes, **vars(failure)}
