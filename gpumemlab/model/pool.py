@@ -28,8 +28,6 @@ class Pool(ABC):
         self.segments = Segments()
         self.lists: dict[tuple[int, int], FreeLists] = {}  # by stream and private pool
         self._blocks: dict[int, Span] = {}
-        step = rules.granule_bytes  # every event needs it, and a pydantic model is slow to ask
-        self._rounded = cache(rules.rounded) if rules.divisions else lambda size: round_up(size, step)
 
     @abstractmethod
     def take(self, size: int, lists: FreeLists) -> Span:
@@ -78,13 +76,8 @@ class SegmentPool(Pool):
         self._split_limits = cache(rules.split_limits)
 
     def take(self, size: int, lists: FreeLists) -> Span:
-        size = self._rounded(size)
-        if size <= self._shared_max:
-            free_list = lists.small
-        elif self._caches:
-            free_list = lists.large
-        else:  # it has its pages to itself
-            return self._reserve(size, lists.large)
+        size = self.rules.rounded(size)
+        free_list = lists.small if size <= self._shared_max else lists.large
         unsplit, too_large = self._split_limits(size)
         block = free_list.take(size, too_large)
         if block and block.after in free_list.holes:
@@ -234,7 +227,7 @@ class RangePool(Pool):
         self._other_gaps.add(Span(memory.place_above(self._page), UNLIMITED, self._other_gaps))
 
     def take(self, size: int, lists: FreeLists) -> Span:
-        size = self._rounded(size)
+        size = self.rules.rounded(size)
         block = self._mapped_gaps.take(size) or self._other_gaps.take(size)
         assert block, "the range has no end"
         unmapped = 0

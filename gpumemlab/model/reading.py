@@ -167,8 +167,8 @@ def _is_blank(node: yaml.ScalarNode) -> bool:
     return node.value == "" and not node.style
 
 
-def _error_at(node: yaml.Node, problem: object) -> InputError:
-    return InputError(f"line {node.start_mark.line + 1}: {problem}")
+def _error_at(node: yaml.Node, problem: object) -> yaml.YAMLError:
+    return yaml.YAMLError(f"line {node.start_mark.line + 1}: {problem}")
 
 
 def read_yaml(path: Path) -> Any:
@@ -185,8 +185,6 @@ def read_yaml(path: Path) -> Any:
         raise InputError(f"{path} is not valid YAML{hints}: {detail}") from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply") from None
-    except InputError as error:
-        raise InputError(f"{path}, {error}") from None
     if len(documents) != 1:
         raise InputError(f"{path} holds {len(documents)} documents, not one" if documents else f"{path} is empty")
     return documents[0]

@@ -90,7 +90,7 @@ _PROBLEMS = {
     "value_error": "{error}",
     "missing": "this is needed, and was not given",
     "too_short": "give at least {min_length}",
-    "too_long": "give at most {max_length}, not {actual_length}",
+    "too_long": "give at most {max_length:,}",
     "string_too_short": "this cannot be empty",
     "model|dict|mapping": "expected keys and values, not {given}",
     "list|tuple|set|frozen_set": "expected a list, not {given}",
@@ -99,18 +99,17 @@ _PROBLEMS = {
     "float|finite": "expected a number, not {given}",
     "bool": "expected true or false, not {given}",
     "literal|enum": "expected {expected}, not {given}",
-    "greater_than_equal": "expected at least {ge}, not {given}",
-    "greater_than": "expected more than {gt}, not {given}",
-    "less_than_equal": "expected at most {le}, not {given}",
-    "less_than": "expected less than {lt}, not {given}",
+    "greater_than_equal": "expected at least {ge:,}, not {given}",
+    "greater_than": "expected more than {gt:,}, not {given}",
+    "less_than_equal": "expected at most {le:,}, not {given}",
+    "less_than": "expected less than {lt:,}, not {given}",
     "": "expected another value, not {given}",
 }
 
 
 def _problem(error: Mapping[str, Any]) -> str:
     words = next(words for kind, words in _PROBLEMS.items() if re.match(kind, error["type"]))
-    details = {name: f"{value:,}" if type(value) is int else value for name, value in error.get("ctx", {}).items()}
-    return words.format(given=reprlib.repr(error["input"]), **details)
+    return words.format(given=reprlib.repr(error["input"]), **error.get("ctx", {}))
 
 
 def _place(data: Any, location: tuple[int | str, ...]) -> Iterator[str]:
