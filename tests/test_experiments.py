@@ -88,7 +88,7 @@ def test_the_small_request_is_priced_whatever_the_sizes():
 
 
 def costs_of(found, allocator):
-    return {row["size_bytes"]: row["cost_bytes"] for row in found.rows("sweep", allocator=allocator)}
+    return {row["size_bytes"]: row["cost_bytes"] for row in found.rows("sweep") if row["allocator"] == allocator}
 
 
 def test_an_allocator_of_your_own_is_swept_under_its_name(tmp_path):

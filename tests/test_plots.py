@@ -92,9 +92,12 @@ def test_many_starts_still_make_a_plot():
     assert picture.png() and legend_of(picture) == ["classic", "fill"] and len(picture.axes[0].lines) == 62
 
 
-def test_each_band_of_waste_has_a_scale():
-    ticks = run("allocation-sweep", RTX).plot("waste").axes[0].get_yticklabels()
-    assert [tick.get_text() for tick in ticks] == ["0%", "50%", "100%"] * 2
+def test_waste_has_a_line_for_each_allocator_on_a_whole_scale():
+    picture = run("allocation-sweep", RTX).plot("waste")
+    low, high = picture.axes[0].get_ylim()
+    assert legend_of(picture) == ["malloc", "managed"] and low <= 0 and high >= 1
+    malloc, managed = picture.axes[0].lines
+    assert malloc.get_markersize() < managed.get_markersize()  # or one would hide the other
 
 
 def test_each_entry_of_a_legend_has_the_colour_of_all_its_bars():
@@ -110,12 +113,11 @@ def test_a_column_that_was_not_measured_has_no_bars():
     assert legend_of(result.plot("returned")) == ["freed", "returned"]
 
 
-def test_a_result_that_is_not_ours_opens_and_has_no_overlay():
+def test_a_result_that_is_not_ours_opens():
     ours = run("multi-gpu").bundle()
     theirs = Bundle(ours.record.model_copy(update={"experiment": "mine"}), ours.files)
     result = Result(theirs)
     assert result.plot().alt == ours.record.plots["matrix"] and len(result.tables["devices"]) == 1
-    assert overlay("mine", [("a", theirs)]) is None
     with pytest.raises(gpumemlab.InputError, match="did you mean 'matrix'"):
         result.show("matrx")
 

@@ -6,7 +6,6 @@ A block's cost is its share of the fall in free memory, when many blocks of its 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from itertools import repeat
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,8 +21,9 @@ from ..model.rules import Rules
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import exact_size
 from ..plots.colours import GREY, colours_for
-from ..plots.marks import bars_height, byte_axis, finish
+from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
+from ..results.results import grouped
 from .definition import Experiment, Measurement, Parameters, Plot, with_progress
 from .methods import Allocators
 from .result import public_function
@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 SIZES = sorted({math.ceil(2 ** (step / 2)) for step in range(53)} | {400})
 WASTED_PAGE_SHARE = 1 / 8  # a block that wastes more is worth resizing
 CLOSE_UP_POINTS = 8  # with fewer sizes near a page, a close-up shows nothing
-BAND_DISTANCE = 1.4  # where 100% is 1 high
 MANY_AND_FLAT = (
     "With {allocator}, {count} blocks of {size_bytes:exact} cost {many_bytes}, "
     "and one flat allocation costs {flat_bytes}"
@@ -190,28 +189,28 @@ def measure(session: Session, parameters: SweepParameters) -> Measurement:
 
 
 def _small_request(findings: dict[str, Row], size: str) -> str:
-    by_cost = defaultdict(list)
-    for allocator, figures in findings.items():
-        if cost := figures["small_cost_bytes"]:
-            by_cost[cost].append(allocator)
-    costs = "; ".join(f"{exact_size(cost)} with {', '.join(allocators)}" for cost, allocators in by_cost.items())
+    by_cost = grouped(findings, lambda allocator: findings[allocator]["small_cost_bytes"])
+    costs = "; ".join(f"{exact_size(cost)} with {', '.join(names)}" for cost, names in by_cost.items() if cost)
     return f"Each of many {size} requests costs {costs}" if costs else f"Cannot tell what a request of {size} costs"
 
 
-def _draw_steps(sweep: DataFrame, ax: Axes) -> None:
-    """Draw a line for each allocator and run. The first is on top, so the others show where they differ."""
-    lines, ring_growth = sweep.allocator, 0
-    if sweep.origin.nunique() > 1:  # where runs coincide, their markers are rings around one another
+def _draw_lines(sweep: DataFrame, column: str, ax: Axes, ring_growth: int = 0) -> None:
+    """Draw a line for each allocator and run. The first is on top, so the others show where they differ.
+
+    With `ring_growth`, and always for several runs, the markers of lines that coincide are rings around one another.
+    """
+    lines = sweep.allocator
+    if sweep.origin.nunique() > 1:
         lines, ring_growth = lines + ":\n" + sweep.origin, 2
     for index, (line, colour) in enumerate(colours_for(lines).items()):
         rows = sweep[lines == line]
-        ring = {"marker": "o", "fillstyle": "none", "markersize": 2 + ring_growth * (index % 5)}
-        ax.plot(rows.size_bytes, rows.cost_bytes, color=colour, label=line, zorder=100 - index, **ring)
+        ring = {"marker": "o", "fillstyle": "none", "markersize": 2 + ring_growth * (index % 6)}
+        ax.plot(rows.size_bytes, rows[column], color=colour, label=line, zorder=100 - index, **ring)
 
 
 def staircase(sweep: DataFrame, title: str, ax: Axes) -> Axes:
     """Draw cost against size, with a close-up of the first few pages under the diagonal, where no cost can lie."""
-    _draw_steps(sweep, ax)
+    _draw_lines(sweep, "cost_bytes", ax)
     sizes, page = sweep.size_bytes, sweep.step_bytes.iloc[0]
     ends = [sizes.min() / 2, 2 * sizes.max()]
     ax.plot(ends, ends, ":", color=GREY, label="no waste")
@@ -221,7 +220,7 @@ def staircase(sweep: DataFrame, title: str, ax: Axes) -> Axes:
     if near_a_page.nunique() >= CLOSE_UP_POINTS:
         ax.set_xlim(ax.get_ylim())  # the diagonal then runs from corner to corner
         close_up = ax.inset_axes((0.64, 0.08, 0.35, 0.36), xlim=(0, 3.2 * page), ylim=(0, 4.2 * page))
-        _draw_steps(sweep, close_up)
+        _draw_lines(sweep, "cost_bytes", close_up)
         byte_axis(close_up, "x", ticks=4)
         byte_axis(close_up, "y", ticks=5)
         close_up.tick_params(labelsize=7.5)
@@ -229,17 +228,10 @@ def staircase(sweep: DataFrame, title: str, ax: Axes) -> Axes:
 
 
 def waste(sweep: DataFrame, title: str, ax: Axes) -> Axes:
-    """Draw a band for each allocator, as their lines would hide one another."""
-    ticks: dict[float, str] = {}
-    for index, (allocator, colour) in enumerate(colours_for(sweep.allocator).items()):
-        rows, base = sweep[sweep.allocator == allocator], -BAND_DISTANCE * index
-        shares = base + rows.wasted_share
-        ax.fill_between(rows.size_bytes, base, shares, color=colour, alpha=0.3)
-        ax.plot(rows.size_bytes, shares, ".-", color=colour, label=allocator)
-        ticks |= {base: "0%", base + 0.5: "50%", base + 1: "100%"}
-    ax.set_yticks(list(ticks), ticks.values())
+    _draw_lines(sweep, "wasted_share", ax, ring_growth=2)
     byte_axis(ax, "x", log=True)
-    ax.figure.set_figheight(bars_height(len(ticks)))
+    ax.set_ylim(-0.05, 1.05)
+    ax.yaxis.set_major_formatter("{x:.0%}")
     return finish(ax, title, "requested size", "wasted share of the cost", "both")
 
 

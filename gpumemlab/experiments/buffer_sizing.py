@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from operator import itemgetter
 from statistics import fmean
 from typing import Annotated
 
@@ -19,6 +20,7 @@ from ..model.schema import Listed, PositiveSize
 from ..model.search import largest
 from ..model.sizes import KiB, format_size
 from ..plots.text import Row
+from ..results.results import grouped
 from .definition import Experiment, Measurement, Parameters, with_progress
 from .result import public_function
 from .rows import bar_plot, worded
@@ -134,8 +136,7 @@ def measure(session: Session, parameters: SizingParameters) -> Measurement:
     """
     found = session.run(_measure, parameters)
     race = found.rows("race")
-    for name in dict.fromkeys(row["strategy"] for row in race):
-        rows = found.rows("race", strategy=name)
+    for name, rows in grouped(race, itemgetter("strategy")).items():
         found.findings[name] = {
             "share_used": round(fmean(row["share_used"] for row in rows), 6),
             "failed_attempts": sum(row["failed_attempts"] for row in rows),

@@ -54,9 +54,9 @@ class Measurement(BaseModel):
         self.summary.append(f"{sentence}.")
         self.titles |= dict.fromkeys(plots, sentence)
 
-    def rows(self, table: str, **matching: Any) -> list[Row]:
-        """Return the rows of a table that have the given values."""
-        return [row for row in self.tables.get(table, []) if matching.items() <= row.items()]
+    def rows(self, table: str) -> list[Row]:
+        """Return the rows of a table, which has none if its steps were skipped."""
+        return self.tables.get(table, [])
 
     @contextmanager
     def step(self, name: str) -> Iterator[None]:

@@ -223,7 +223,8 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
     for group in process_groups(session.allocators):
         found, free_afterwards = session.run(_play_all, group, traces, page, found)
 
-    first_pattern = found.rows("outcome", pattern=method_name(parameters.patterns[0]))
+    outcomes = found.rows("outcome")
+    first_pattern = [row for row in outcomes if row["pattern"] == method_name(parameters.patterns[0])]
     found.findings = {row["allocator"]: {name: row[name] for name in FINDINGS} for row in first_pattern}
     found.require_findings()
     first, *others = first_pattern
@@ -232,7 +233,6 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
         found.say(worded("The largest block that fits then is {largest_block_bytes}", first))
     for row in others:
         found.say(_sentence(row, parameters.block_size))
-    outcomes = found.rows("outcome")
     worst = max(outcomes, key=_lost)
     if _lost(worst) > 0:
         found.say(f"With {worst['allocator']}, {format_size(_lost(worst))} is still lost after everything is freed")

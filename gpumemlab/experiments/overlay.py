@@ -11,7 +11,7 @@ from ..plots.colours import SERIES
 from ..plots.marks import bars_height
 from ..plots.style import Picture
 from ..results.results import Bundle
-from . import NAMES, find
+from . import find
 
 MAX_RUNS = len(SERIES)
 LABEL_COLUMNS = 80
@@ -20,8 +20,6 @@ LEGEND_COLUMNS = 28
 
 def overlay(experiment: str, runs: Sequence[tuple[str, Bundle]], allocators: Collection[str] = ()) -> Picture | None:
     """Draw the first MAX_RUNS of the labelled runs, under the first one's finding. Return None if they have no rows."""
-    if experiment not in NAMES:
-        return None
     plot = find(experiment).overlay
     tables: dict[str, pandas.DataFrame] = {}
     title = ""
