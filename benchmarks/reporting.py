@@ -80,5 +80,5 @@ if __name__ == "__main__":
             make(folder)
             first = timed_report(folder)
             save(models["device-heap"], folder, 0, random.Random(1))
-            plots = len(list(folder.glob("report/plots/*")))
+            plots = sum(page.read_bytes().count(b"<img") for page in folder.glob("report/curves/*/index.html"))
             print(f"{title}: {first}, with {plots} plots; one run added: {timed_report(folder)}", flush=True)

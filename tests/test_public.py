@@ -132,6 +132,6 @@ def test_a_notebooks_page_has_no_failures_text_and_keeps_its_pictures(tmp_path):
     }
     stored = json.loads(executed)
     executed = json.dumps(stored | {"cells": [banner, *stored["cells"]]}).encode()
-    page = notebook_page(executed, save(tmp_path), None).decode()
+    page = notebook_page(executed, save(tmp_path), "").decode()
     assert "hunter2" not in page and "someone" not in page
     assert "KeyError" in page and "warning in" in page and picture in page

@@ -84,7 +84,7 @@ def test_a_site_is_fit_to_publish(results, site):
 
 
 def test_one_file_can_be_mailed(site, results, tmp_path):
-    single = build_site(results.glob("fragmentation-*"), tmp_path)
+    single = build_site([*results.glob("fragmentation-*")], tmp_path)
     for mailed, pictures in (site, 4), (single, 2):
         page = mailed.standalone.read_text(encoding="utf-8")
         assert not re.search(r'(href|src)="(?!data:)', page) and page.count("data:image/png") >= pictures
@@ -99,7 +99,7 @@ def test_the_site_has_the_curve_that_python_gives(site, results):
     curve = gpumemlab.curves(results)["mine"]
     (table,) = site.report.parent.glob("curves/*/curve.csv")
     assert list(pandas.read_csv(table).cost_bytes.dropna()) == list(curve.table.cost_bytes.dropna())
-    assert curve.plot().png() in files(site.report.parent / "plots").values()
+    assert curve.plot().html() in site.report.read_text(encoding="utf-8")
     assert "size 64 KiB · count 10 · seed 7 cost 640 KiB" in words(site.report)
 
 
@@ -228,9 +228,9 @@ def test_a_site_grows_and_rebuilds_from_itself(tmp_path):
     first = save(tmp_path / "first", tables={"t": ROWS})
     save(tmp_path / "second")
     build_site([tmp_path / "first"], site)
-    written = {path: path.stat().st_mtime_ns for path in (site / "runs" / first.id).iterdir()}
+    written = files(site / "runs" / first.id)
     assert build_site([tmp_path / "second"], site).runs == build_site([site]).runs == 2
-    assert len(written) == 3 and all(path.stat().st_mtime_ns == when for path, when in written.items())
+    assert len(written) == 3 and files(site / "runs" / first.id) == written
 
 
 def test_none_of_the_users_files_is_changed(results, tmp_path):

@@ -49,7 +49,8 @@ def execute(job: Job, cancelled: Callable[[], bool]) -> Bundle:
         saved = list(map(read_bundle, result_folders(scratch / "out")))
         executed = {path.name: path.read_bytes() for path in scratch.glob(EXECUTED)}  # none if the kernel died
     result = _result(job, saved, problem)
-    return Bundle(result.record, {**result.files, **executed})
+    result.files |= executed
+    return result
 
 
 @contextmanager
@@ -117,7 +118,7 @@ def _run_notebook(job: Job, kernel: KernelManager, scratch: Path) -> Problem:
     except papermill.PapermillExecutionError as error:
         if error.ename == "Skipped":
             return {"reason": error.evalue, "status": "skipped"}
-        cell = job.notebook.code_cell_number(error.cell_index)
+        cell = job.notebook.cell_number(error.cell_index, error.exec_count)
         return {"reason": f"{error.ename}: {error.evalue}", "error": error.ename, "cell": cell}
     except CellTimeoutError:
         return {"reason": f"the notebook's kernel hung: a cell gave no answer in {seconds} s"}

@@ -88,11 +88,10 @@ class Notebook:
             cell.source = cell_with(cell.source, values)
         return notebook
 
-    def code_cell_number(self, executed_index: int) -> int:
-        """Count the code cells up to a cell of the executed notebook, without the one that papermill adds."""
-        follows_the_added_cell = any(map(_sets_parameters, self.cells[:executed_index]))
-        end = executed_index if follows_the_added_cell else executed_index + 1
-        return sum(cell["cell_type"] == "code" for cell in self.cells[:end])
+    def cell_number(self, index: int, execution_count: int) -> int:
+        """Number a cell of the executed notebook as Jupyter would, without the cell that papermill adds."""
+        follows_the_added_cell = any(map(_sets_parameters, self.cells[:index]))
+        return execution_count - 1 if follows_the_added_cell else execution_count
 
 
 def unknown_parameter(key: str, known: Iterable[str]) -> InputError:

@@ -13,7 +13,7 @@ from itertools import chain, cycle
 from typing import TYPE_CHECKING
 
 from ..model.sizes import format_size
-from .colours import INK, PALE
+from .colours import PALE
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -26,7 +26,7 @@ Series = Mapping[str, Mapping[str, float]]  # by series, then by category
 
 def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y") -> Axes:
     """Give a plot its title, which states the finding, and its labels, grid and legend."""
-    ax.set_title(wrap_title(title), loc="left", fontsize=11.5, fontweight="bold", color=INK, y=1.02)
+    ax.set_title(wrap_title(title), loc="left", fontsize=11.5, fontweight="bold", y=1.02)
     ax.set(xlabel=x, ylabel=y)
     if grid:
         ax.grid(axis=grid, color=PALE)
@@ -67,20 +67,20 @@ def byte_axis(ax: Axes, which: str, log: bool = False, ticks: int = 7) -> None:
 
 def grouped_bars(ax: Axes, series: Series, colours: Iterable[str], label: Callable[[float], str]) -> None:
     """Draw labelled horizontal bars: a group for each category, and in it a bar for each series that has it."""
-    places: dict[tuple[str, str], float] = {}  # of each bar, by its series and category
+    rows: list[tuple[str, str] | None] = []  # each bar's series and category, with a gap after each group
     middles = {}
-    for group, category in enumerate(dict.fromkeys(chain(*series.values()))):
-        present = [name for name in series if category in series[name]]
-        middles[category] = len(places) + group + (len(present) - 1) / 2
-        for name in present:
-            places[name, category] = len(places) + group  # which leaves a gap between groups
+    for category in dict.fromkeys(chain(*series.values())):
+        group = [(name, category) for name in series if category in series[name]]
+        middles[category] = len(rows) + (len(group) - 1) / 2
+        rows += [*group, None]
     for (name, values), colour in zip(series.items(), cycle(colours)):
-        bars = ax.barh([places[name, category] for category in values], values.values(), 0.9, color=colour, label=name)
+        places = [rows.index((name, category)) for category in values]
+        bars = ax.barh(places, values.values(), 0.9, color=colour, label=name)
         ax.bar_label(bars, fmt=label, padding=3, fontsize=8)
     ax.margins(x=0.2)  # for the figures
     ax.update_datalim([(1, 0)])  # so that bars that are all empty start on the left
     ax.set_yticks(list(middles.values()), middles)
-    ax.set_ylim(len(places) + len(middles) - 1, -1)
+    ax.set_ylim(len(rows) - 1, -1)
 
 
 def bars_height(bars: int) -> float:

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
 
-from .colours import GREY
 from .marks import HEIGHT, alt_text
 from .markup import Html, image
 
@@ -27,8 +26,7 @@ class Picture(Figure):
         self.supxlabel(source[:SOURCE_COLUMNS], x=0.99, ha="right", fontsize=8, color="#666666")
         for ax in self.axes:
             ax.spines[["top", "right"]].set_visible(False)
-            ax.spines[["left", "bottom"]].set_color(GREY)
-            ax.tick_params(color=GREY, labelsize=9)
+            ax.tick_params(labelsize=9)
             ax.set_axisbelow(True)
 
     @property

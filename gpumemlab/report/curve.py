@@ -57,8 +57,7 @@ class Curve(Answer):
         return sorted(drawable, key=lambda chart: (not chart.moves, chart.is_constant))
 
     def introduction(self) -> str:
-        swept = [name for name in self.axes if self._axes[name].swept]
-        varied = list(map(heading, swept or self.axes))
+        varied = list(map(heading, self.axes))
         if self.repeats > 1:
             varied.append(f"{self.repeats} repeats")
         drawn = {gpu for chart in self.charts for gpu in chart.lines} or {run.gpu for run in self.runs}

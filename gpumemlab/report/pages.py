@@ -4,23 +4,19 @@ from __future__ import annotations
 
 from base64 import b64encode
 from collections import Counter
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from .. import __version__
-from ..plots.markup import render
+from ..plots.markup import Html, render
 from ..plots.text import cell
-from ..results.files import short_digest, table_csv
-from ..results.results import Record, grouped, read_bundle
-from .curve import curves_of
+from ..results.files import table_csv
+from ..results.results import grouped, read_bundle
+from .curve import Curve
 from .drawing import draw
-from .gpus import Gpu, group_by_gpu, joint_name
+from .gpus import Gpu, joint_name
 from .public import NOTEBOOK
-from .studies import Run, Study, finding_name, studies_of
-
-if TYPE_CHECKING:
-    from ..plots.style import Picture
+from .studies import Run, Study, finding_name
 
 INDEX, STANDALONE = "index.html", "standalone.html"
 LEADING = ("allocation-sweep", "fragmentation")  # the front page opens with these, and overlays their GPUs
@@ -30,11 +26,6 @@ PROFILE_PARTS = {
     "heap": "the device heap",
     "launch": "launch costs",
 }
-
-
-class Plot(NamedTuple):
-    file: str
-    alt: str
 
 
 class Overview:
@@ -51,12 +42,13 @@ class Overview:
         self.columns = sorted(grouped(self.runs, _as_shown).values(), key=lambda runs: (runs[0].gpu.origin, -len(runs)))
         self.verdicts = grouped(self.columns, lambda runs: runs[0].verdict)
 
-    def overlay(self, site: Path) -> Picture | None:
+    def overlay(self, site: Path) -> Html | None:
         """Draw the GPUs in one plot. Of those whose findings agree, it has the first."""
         from ..experiments.overlay import overlay  # which loads pandas
 
         runs = [(run.gpu.name, read_bundle(site / "runs" / run.record.id)) for run, *_ in self.columns]
-        return overlay(self.study.name, runs, allocators=("malloc", "managed"))
+        picture = overlay(self.study.name, runs, allocators=("malloc", "managed"))
+        return picture.html() if picture else None
 
 
 def _as_shown(run: Run) -> object:
@@ -69,69 +61,58 @@ def _profile_gaps(gpu: Gpu) -> list[str]:
     return [words for name, words in PROFILE_PARTS.items() if getattr(gpu.profile, name) in (None, {})]
 
 
-class Pages:
-    """The site's pages. In `files` the front page is last, so it never links to a page that is not written yet."""
+def site_files(
+    site: Path, gpus: list[Gpu], studies: list[Study], curves: dict[Study, Curve], damaged: list[str]
+) -> dict[str, bytes]:
+    """Make the site's files. The front page is last, so it never links to a page that is not written yet."""
+    files = {}
+    curve_plots = {curve: [draw(chart).html() for chart in curve.charts] for curve in curves.values()}
 
-    def __init__(self, site: Path, records: list[Record], damaged: list[str]) -> None:
-        self.files: dict[str, bytes] = {}
-        self._site = site
-        gpus = group_by_gpu(records)
-        studies = studies_of(gpus)
-        self.curves = curves = curves_of(studies)
-        self._render = partial(
-            render,
+    def embedded(picture: str) -> str:
+        return f"data:image/png;base64,{b64encode((site / picture).read_bytes()).decode()}"
+
+    def add_page(name: str, template: str, **values: Any) -> None:
+        """A page's `root` is its way up to the front page. The one that travels alone has none, and so no links."""
+        files[name] = render(
+            template,
+            root=None if name == STANDALONE else "../" * name.count("/"),
+            embedded=embedded,
             studies=studies,
             curves=curves,
-            curve_plots={curve: [self._plot(draw(chart)) for chart in curve.charts] for curve in curves.values()},
+            curve_plots=curve_plots,
             damaged=len(damaged),  # their paths are for the command to tell
             version=__version__,
             finding_name=finding_name,
             joint_name=joint_name,
             profile_gaps=_profile_gaps,
-        )
+            **values,
+        ).encode()
 
-        for study, curve in curves.items():
-            self.files[f"curves/{study.key}/curve.csv"] = table_csv(curve.rows)
-            self._page(f"curves/{study.key}/index.html", "site/curve", curve=curve)
-        for gpu in gpus:
-            if gpu.profile:
-                self.files[f"gpus/{gpu.key}/profile.json"] = gpu.profile.to_json().encode()
-            self._page(f"gpus/{gpu.key}/index.html", "site/gpu", gpu=gpu)
-        for study in studies:
-            for run in study.runs:
-                has_notebook = (site / "runs" / run.record.id / NOTEBOOK).is_file()
-                self._page(f"runs/{run.record.id}/index.html", "site/run", run=run, has_notebook=has_notebook)
+    for study, curve in curves.items():
+        files[f"curves/{study.key}/curve.csv"] = table_csv(curve.rows)
+        add_page(f"curves/{study.key}/index.html", "site/curve", curve=curve)
+    for gpu in gpus:
+        if gpu.profile:
+            files[f"gpus/{gpu.key}/profile.json"] = gpu.profile.to_json().encode()
+        add_page(f"gpus/{gpu.key}/index.html", "site/gpu", gpu=gpu)
+    for study in studies:
+        for run in study.runs:
+            folder = f"runs/{run.record.id}"
+            add_page(f"{folder}/index.html", "site/run", run=run, has_notebook=(site / folder / NOTEBOOK).is_file())
 
-        if len(gpus) == 1:  # its report is the front page
-            for name in STANDALONE, INDEX:
-                self._page(name, "site/gpu", holds_pictures=True, gpu=gpus[0])
-            return
-        overviews = [Overview(study) for study in studies if study.headline]
-        overlays = {}
-        for overview in overviews:
-            try:
-                if overview.leads and overview.one_setting and (picture := overview.overlay(site)):
-                    overlays[overview] = self._plot(picture)
-            except (ValueError, KeyError, AttributeError, TypeError) as error:  # a column was edited or removed
-                damaged.append(f"a table of {overview.study.name} cannot be plotted: {error}")
-        statuses = Counter(record.status for record in records)
+    if len(gpus) == 1:  # its report is the front page
         for name in STANDALONE, INDEX:
-            self._page(name, "site/front", gpus=gpus, statuses=statuses, overviews=overviews, overlays=overlays)
-
-    def _page(self, name: str, template: str, holds_pictures: bool = False, **values: Any) -> None:
-        """Add a page. Its `root` is the way up to the front page, and `address` gives that of a picture."""
-        root = "../" * name.count("/")
-        travels_alone = name == STANDALONE  # so it has no links
-        address = self._embedded if travels_alone or holds_pictures else lambda picture: root + picture
-        page = self._render(template, root=None if travels_alone else root, address=address, **values)
-        self.files[name] = page.encode()
-
-    def _plot(self, picture: Picture) -> Plot:
-        png = picture.png()
-        name = f"plots/gpumemlab-{short_digest(png, 16)}.png"
-        self.files[name] = png
-        return Plot(name, picture.alt)
-
-    def _embedded(self, name: str) -> str:
-        png = self.files.get(name) or (self._site / name).read_bytes()
-        return f"data:image/png;base64,{b64encode(png).decode()}"
+            add_page(name, "site/gpu", gpu=gpus[0])
+        return files
+    overviews = [Overview(study) for study in studies if study.headline]
+    overlays = {}
+    for overview in overviews:
+        try:
+            if overview.leads and overview.one_setting:
+                overlays[overview] = overview.overlay(site)
+        except (ValueError, KeyError, AttributeError, TypeError) as error:  # a column was edited or removed
+            damaged.append(f"a table of {overview.study.name} cannot be plotted: {error}")
+    statuses = Counter(record.status for gpu in gpus for record in gpu.records)
+    for name in STANDALONE, INDEX:
+        add_page(name, "site/front", gpus=gpus, statuses=statuses, overviews=overviews, overlays=overlays)
+    return files

@@ -86,7 +86,7 @@ def public_copy(bundle: Bundle) -> Bundle:
     return Bundle(record, files | {RECORD: record.to_json()})
 
 
-def notebook_page(executed: bytes, record: Record, folder: str | None) -> bytes:
+def notebook_page(executed: bytes, record: Record, folder: str) -> bytes:
     """Turn an executed notebook into a page that can be published. Its markdown takes pictures from `folder`."""
     import nbformat
 
@@ -96,7 +96,7 @@ def notebook_page(executed: bytes, record: Record, folder: str | None) -> bytes:
             if output.output_type == "error":  # what the cell printed as it failed is as private as the error's text
                 output.update(evalue="", traceback=[output.ename])
                 cell.outputs = [output]
-    body, _ = _exporter().from_notebook_node(notebook, {"metadata": {"path": folder or ""}})
+    body, _ = _exporter().from_notebook_node(notebook, {"metadata": {"path": folder}})
     return render("site/notebook", record=record, body=_self_contained(body)).encode()
 
 

@@ -7,7 +7,7 @@ our mark. Every other has a run's id or a digest in its path, so it cannot be th
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -28,14 +28,17 @@ from ..results.results import (
     read_record,
     site_copies,
 )
-from .pages import INDEX, STANDALONE, Pages
+from .curve import curves_of
+from .gpus import group_by_gpu
+from .pages import INDEX, STANDALONE, site_files
 from .public import NOTEBOOK, public_copy
+from .studies import studies_of
 
 SHORTEST_ID = 4
 REBUILT_FILE = re.compile(
     r"gpus/[0-9a-f]{10}/(index\.html|profile\.json)"
     r"|curves/[0-9a-f]{10}/(index\.html|curve\.csv)"
-    r"|plots/gpumemlab-[0-9a-f]{16}\.png"
+    r"|plots/gpumemlab-[0-9a-f]{16}\.png"  # as 0.2 wrote them
 )
 
 
@@ -60,9 +63,8 @@ class Site(Answer):
         return asdict(self)
 
 
-def build_site(folders: Iterable[str | Path], out: str | Path | None = None, drop: Iterable[str] = ()) -> Site:
+def build_site(folders: Sequence[str | Path], out: str | Path | None = None, drop: Iterable[str] = ()) -> Site:
     """Add the folders' results to the site in `out`, and keep the runs in `drop` out of it from now on."""
-    folders = list(folders)
     first = Path(folders[0]).expanduser()
     default = first if is_site(first) else first / "report"
     site = Path(out or default).expanduser().absolute()
@@ -83,7 +85,7 @@ def build_site(folders: Iterable[str | Path], out: str | Path | None = None, dro
         if NOTEBOOK not in copy.files and copy.record.status == "failed":  # an earlier release published it
             (folder / NOTEBOOK).unlink(missing_ok=True)
         for name, content in copy.files.items():
-            _update(folder / name, content)
+            write_file(folder / name, content)
         records.append(copy.record)
     if not records and not dropped:
         detail = f": {damaged[0]}" if damaged else ""
@@ -91,27 +93,24 @@ def build_site(folders: Iterable[str | Path], out: str | Path | None = None, dro
 
     for run_id in dropped:
         _drop(site / "runs" / run_id)
-    pages = Pages(site, records, damaged)
-    for name, content in pages.files.items():
-        _update(site / name, content)
+    gpus = group_by_gpu(records)
+    studies = studies_of(gpus)
+    curves = curves_of(studies)
+    files = site_files(site, gpus, studies, curves, damaged)
+    for name, content in files.items():
+        write_file(site / name, content)
     for part in "gpus", "curves", "plots":  # of earlier builds
         for path in list((site / part).rglob("*")):
             name = path.relative_to(site).as_posix()
-            if REBUILT_FILE.fullmatch(name) and name not in pages.files:
+            if REBUILT_FILE.fullmatch(name) and name not in files:
                 _remove(path)
-    curves = [study.name for study in pages.curves]
-    return Site(site / INDEX, site / STANDALONE, len(records), curves, sorted(dropped), damaged)
-
-
-def _update(path: Path, content: bytes) -> None:
-    """Write a file unless it is already right, so that a rebuilt site is cheap to upload."""
-    if not path.is_file() or path.read_bytes() != content:
-        write_file(path, content)
+    swept = [study.name for study in curves]
+    return Site(site / INDEX, site / STANDALONE, len(records), swept, sorted(dropped), damaged)
 
 
 def _drop(copy: Path) -> None:
     """Remove a run's copy, and leave the mark that keeps it out."""
-    _update(copy.with_suffix(DROPPED), b"Delete this file to let the run back in.\n")
+    write_file(copy.with_suffix(DROPPED), b"Delete this file to let the run back in.\n")
     if is_site(copy):
         names = [INDEX, NOTEBOOK, RECORD]
         with suppress(InputError):

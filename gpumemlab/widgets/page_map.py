@@ -96,25 +96,21 @@ class PageView(Answer):
         self.source, self.event = source, event
         self.moment = moment = source.pages.layout.after(event)
         self.parts = parts(moment)
-        self.lines = source.lines_after(event)
         self.blocks = source.blocks.iloc[moment.numbers].assign(stranded_bytes=moment.stranded_by_block())
         self.worst_blocks = self.blocks.nlargest(MOST_LISTED, "stranded_bytes").query("stranded_bytes > 0")
 
     def verdict(self) -> list[str]:
         source = self.source
-        sentences = [
+        return [
             f"After event {self.event + 1:,} of {source.pages.events:,} in {source.subject}, {source.allocator} has "
             f"{format_size(sum(self.parts.values()))} reserved ({source.origin}). "
-            f"{format_size(self.parts['stranded'])} is stranded: not allocated, yet it cannot be released."
+            f"{format_size(self.parts['stranded'])} is stranded: not allocated, yet it cannot be released.",
+            *source.notes,
         ]
-        if self.lines:
-            worst = self.lines[0]
-            sentences.append(f"Blocks from {worst['line']} strand the most: {format_size(worst['stranded_bytes'])}.")
-        return sentences + source.notes
 
     def tables(self) -> list[Table]:
         return [
-            Table(self.lines, "Stranded memory, by line", most=MOST_LISTED),
+            Table(self.source.lines_after(self.event), "Stranded memory, by line", most=MOST_LISTED),
             Table(self.worst_blocks.to_dict("records"), "The blocks that strand the most, in the gaps beside them"),
         ]
 
