@@ -18,6 +18,7 @@ import psutil
 
 from ..model.errors import InputError
 from ..model.profile import Profile
+from ..plots.marks import alt_text
 from ..results.files import csv_bytes, writable_folder
 from ..results.results import Bundle, Provenance, Record, as_word
 from .devices import SIMULATED, DeviceInfo
@@ -78,7 +79,7 @@ def save_own_result(
         findings=_by_name("findings", findings, as_json),
         summary=[summary] if isinstance(summary, str) else list(map(str, summary)),
         tables={name: len(frame) for name, frame in frames.items()},
-        plots={name: _titles(figure) or name for name, figure in pictures.items()},
+        plots={name: alt_text(figure) or name for name, figure in pictures.items()},
         seconds=round(seconds, 3),
     )
     files = {f"{name}.csv": _csv(frame, record.origin) for name, frame in frames.items()}
@@ -180,11 +181,6 @@ def _figure(drawn: Any) -> Any:
     if not hasattr(figure, "savefig"):
         raise InputError(f"it is a {type(drawn).__name__}, not a matplotlib figure or axes")
     return figure
-
-
-def _titles(figure: Any) -> str:
-    titles = [figure.get_suptitle(), *(ax.get_title(side) for ax in figure.axes for side in ("left", "center"))]
-    return " ".join(" ".join(titles).split())
 
 
 def _png(figure: Any, source: str) -> bytes:
