@@ -15,7 +15,8 @@ import gpumemlab
 from gpumemlab.model.pytorch import Settings, with_pytorch
 from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import format_size
-from gpumemlab.programs.analyse.readers.snapshots import read_snapshots
+from gpumemlab.programs.analyse.readers.pickles import load_pickle
+from gpumemlab.programs.analyse.readers.snapshots import parse_snapshots
 
 FOLDER = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent.parent / "tests" / "data" / "jobs"
 TRUTH = list(csv.DictReader((FOLDER / "truth.csv").read_text().splitlines()))
@@ -28,7 +29,7 @@ def default_path(job, batch):
 
 @cache
 def default_snapshot(job, batch):
-    return read_snapshots(default_path(job, batch))[0]
+    return parse_snapshots(load_pickle(default_path(job, batch)))[0]
 
 
 def off(predicted, true, target):

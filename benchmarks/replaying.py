@@ -14,7 +14,8 @@ from gpumemlab.model.replay import minimum_memory, replay
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
 from gpumemlab.programs.analyse.readers.pickles import load_pickle
-from gpumemlab.programs.analyse.readers.traces import read_trace, write_trace
+from gpumemlab.programs.analyse.readers.traces import write_trace
+from gpumemlab.programs.analyse.sources import read_trace
 
 ALLOCATORS = with_pytorch({})
 JOBS = Path(__file__).parent.parent / "tests" / "data" / "jobs"

@@ -25,7 +25,7 @@ from .model.sizes import parse_size as parse_size
 from .programs.analyse.answer import cost as cost
 from .programs.analyse.compare import compare as compare
 from .programs.analyse.page_map import page_map as page_map
-from .programs.analyse.readers.traces import read_trace as read_trace
+from .programs.analyse.sources import read_trace as read_trace
 from .programs.explain import explain as explain
 from .programs.fit.fit import fit as fit
 from .programs.live.ledger import ledger as ledger

@@ -19,7 +19,7 @@ from gpumemlab.model.replay import minimum_memory, replay, runs_in
 from gpumemlab.model.search import largest
 from gpumemlab.model.sizes import GiB, MiB
 from gpumemlab.model.trace import Trace, random_trace
-from gpumemlab.programs.analyse.readers.traces import read_traces
+from gpumemlab.programs.analyse.sources import read_trace
 
 ALL = with_pytorch(H100.allocators)
 RECORDINGS = sorted(path for path in (DATA / "traces").glob("*.csv") if path.stem != "rmm-log")
@@ -33,7 +33,7 @@ def rows(path):
 def test_replay_matches_a_real_gpu(path):
     allocator = max((name for name in ALL if path.stem.startswith(name)), key=len)
     real = [int(row["used"]) for row in rows(path)]
-    ours = list(replay(read_traces(path).by_gpu[0], ALL, allocator).used)
+    ours = list(replay(read_trace(path), ALL, allocator).used)
     if allocator != "cupy-pool":
         assert ours == real
     else:

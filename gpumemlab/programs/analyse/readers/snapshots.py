@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from ....model.errors import InputError
@@ -16,7 +15,6 @@ from ....model.rules import Rules
 from ....model.sizes import MAX_BYTES, MiB
 from ....model.trace import AccountRow
 from .histories import Entry, History, by_address
-from .pickles import load_pickle
 
 ACCOUNT_KEY = "gpumemlab_account"  # what `trace` adds to a snapshot: the measured account of each GPU
 TIE_EVENTS = 3000  # how much of a history is replayed to tell which tie rule made it
@@ -76,10 +74,6 @@ class Snapshot(History):
         return replay(
             as_run, with_pytorch(allocators or {}, self.settings), "torch", first_segments=self.first_segments
         )
-
-
-def read_snapshots(path: Path) -> list[Snapshot]:
-    return parse_snapshots(load_pickle(path), str(path))
 
 
 @paused_collector()

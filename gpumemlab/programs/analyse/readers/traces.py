@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from ....model.errors import InputError
-from ....model.reading import decode, find_header, open_bytes, paused_collector, read_text
+from ....model.reading import decode, find_header, open_bytes, paused_collector
 from ....model.schema import dashed
 from ....model.sizes import GiB, KiB, parse_size, without_thousands
 from ....model.trace import MAX_EVENTS, AccountRow, Trace
 from ....results.files import inert, write_file
 from .pickles import is_pickle
-from .snapshots import read_snapshots
 
 MAX_CSV_BYTES = 2 * GiB
 MAX_LINES = MAX_EVENTS + 1_000_000  # with the rows that are no events
@@ -61,21 +60,6 @@ def is_trace(path: Path) -> bool:
         return True
     with open_bytes(path, MAX_CSV_BYTES) as file:
         return find_header(decode(file.read(HEAD_BYTES)), _is_header) is not None
-
-
-def read_trace(path: str | Path, gpu: int | None = None) -> Trace:
-    """The allocations and frees in a PyTorch snapshot or a CSV file: those of `gpu`, or of the fullest GPU."""
-    path = Path(path).expanduser()
-    by_gpu = {each.gpu: each.trace for each in read_snapshots(path)} if is_pickle(path) else read_traces(path).by_gpu
-    if gpu is None:
-        return max(by_gpu.values(), key=lambda trace: trace.peak_with(trace.sizes))
-    if gpu not in by_gpu:
-        raise InputError(f"{path} has nothing on GPU {gpu}, only on {', '.join(map(str, by_gpu))}")
-    return by_gpu[gpu]
-
-
-def read_traces(path: Path) -> TraceFile:
-    return parse_traces(read_text(path, MAX_CSV_BYTES), str(path))
 
 
 def parse_traces(text: str, source: str) -> TraceFile:
