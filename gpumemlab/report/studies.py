@@ -65,7 +65,7 @@ class Run:
 
     def described(self, names: Iterable[str]) -> str:
         """Put parameters into words: `threads 8 · block size 1 KiB`."""
-        told = [name for name in names if not self.study.goes_unsaid(name, self.record.parameters.get(name))]
+        told = [name for name in names if self.record.parameters.get(name) not in (None, "", [])]
         return " · ".join(f"{heading(name)} {self.values[name]}" for name in told)
 
     @cached_property
@@ -93,7 +93,6 @@ class Study:
 
         fields = find(name).parameters.model_fields if self.ours else {}
         self._sizes = {name for name, field in fields.items() if holds_sizes(field)}
-        self._defaults = {name: field.default for name, field in fields.items()}
         self.runs = [Run(self, gpu, [record]) for gpu, record in runs]  # by GPU, then newest first
 
         # The axes are the parameters that differ among its runs.
@@ -127,10 +126,6 @@ class Study:
         unit = "size_bytes" if parameter in self._sizes else parameter
         items = value if isinstance(value, list) else [value]
         return ", ".join(unrounded(unit, item) for item in items) if items else "default"
-
-    def goes_unsaid(self, parameter: str, value: Any) -> bool:
-        """Whether the value is empty, or is one of our long lists at its default."""
-        return value in ("", None) or (isinstance(value, list) and value == self._defaults.get(parameter))
 
 
 def studies_of(gpus: list[Gpu]) -> list[Study]:
