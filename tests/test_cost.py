@@ -73,10 +73,9 @@ def test_the_command_writes_a_timeline_whose_text_stays_text(write, tmp_path):
     trace = write("op,id,size\nalloc,=1+1,400\nfree,=1+1,\n")
     done = cli("cost", trace, "--device", "sim:h100", "--timeline", tmp_path / "t.csv", "--json")
     assert (done.json["peak_bytes"], done.json["requested_peak_bytes"]) == (2 * MiB, 400)
-    assert (tmp_path / "t.csv").read_text().splitlines() == [
-        "op,id,size,stream,private_pool,allocator,where,free,gpu,requested,used,origin",
-        f"alloc,'=1+1,400,0,0,,,,,400,{2 * MiB},predicted",
-        "free,'=1+1,400,,,,,,,0,0,predicted",
+    assert (tmp_path / "t.csv").read_text().splitlines()[1:] == [
+        f"alloc,'=1+1,400,400,{2 * MiB},predicted",
+        "free,'=1+1,400,0,0,predicted",
     ]
     assert cli("cost", trace, "--timeline", trace).returncode == 2 and "used" not in trace.read_text()
 
@@ -225,9 +224,9 @@ def small_blocks(allocator):
 
 def test_the_lines_that_waste_and_forget_are_named():
     priced = cost(small_blocks("malloc"))
-    assert (priced.worst_lines[0]["where"], priced.worst_lines[0]["blocks"]) == ("app.cu:12", 100_000)
+    assert [(row["line"], row["saved"]) for row in priced.waste.flat_savings()] == [("app.cu:12", 10 * MiB)]
     assert priced.never_freed == [{"where": "app.cu:7", "blocks": 1, "held_bytes": 5_000_000}]
-    assert "app.cu:12" in repr(priced) and "app.cu:7" in repr(priced)
+    assert "app.cu:12" in priced.advice()[0] and "app.cu:7" in repr(priced)
 
 
 def test_each_block_follows_its_own_allocator_and_a_missing_one_is_assumed():
@@ -243,10 +242,13 @@ def test_settings_are_refused_where_they_would_do_nothing():
         gpumemlab.cost([400], device="sim:h100", settings="expandable_segments:True")
 
 
-@pytest.mark.parametrize(("allocator", "is_offered"), [("malloc", True), ("torch", False)])
-def test_one_flat_buffer_is_offered_only_outside_a_pool(allocator, is_offered):
-    text = repr(cost(small_blocks(allocator)))
-    assert "Waste" in text and ("one flat buffer" in text) == is_offered
+def test_a_saving_is_named_for_the_blocks_that_give_it():
+    rows = [("alloc", n, 400, "main") for n in range(20_000)] + [("alloc", "large", 64 * MiB, "main")]
+    rows += [("alloc", f"one{n}", 2 * MiB + 1, f"app.cu:{n}") for n in range(4)]
+    rows += [("alloc", f"few{n}", 33 * MiB + 1, "app.cu:9") for n in range(5)]
+    assert [(row["line"], row["blocks"], row["saved"]) for row in cost(rows).waste.flat_savings()] == [
+        ("main", 20_000, 2 * MiB)
+    ]
 
 
 def test_an_answer_keeps_the_trace_as_it_was():

@@ -30,13 +30,30 @@ OTHER_FILES = {
 WANTED = "give an error's text, a log, a PyTorch memory snapshot, or what `gpumemlab trace` recorded"
 
 
-def explain(error: object, **options: Any) -> Answer:
+def explain(
+    error: object,
+    *,
+    settings: str | None = None,
+    gpu_memory: int | str | None = None,
+    capacity: int | str | None = None,
+    gpu: int | None = None,
+    device: str | None = None,
+    html: str | Path | None = None,
+) -> Answer:
     """Name the cause of an out-of-memory error, or say what a recorded program's memory is made of.
 
     `error` is a message, an exception, a file or binary stream (a log, a PyTorch snapshot or a trace), several
-    recorded files or their folder, or a recording. The options are for recordings: `gpumemlab.cost` describes
-    `settings`, `gpu_memory`, `capacity`, `gpu` and `device`, and `html` is a file for the answer as one page.
+    recorded files or their folder, or a recording. The keywords are for recordings; `gpumemlab.cost` describes them.
+    `html` is a file to which the answer is written as one page.
     """
+    options = {
+        "settings": settings,
+        "gpu_memory": gpu_memory,
+        "capacity": capacity,
+        "gpu": gpu,
+        "device": device,
+        "html": html,
+    }
     if isinstance(error, BaseException):
         error = "".join(traceback.format_exception(error))
     match error:
@@ -57,7 +74,7 @@ def explain(error: object, **options: Any) -> Answer:
     return _explain_recording(error, **options)
 
 
-def _explain_recording(recording: object, html: str | Path | None = None, **options: Any) -> Answer:
+def _explain_recording(recording: object, html: Any, **options: Any) -> Answer:
     from .analyse.answer import cost  # with pandas, which a message does not need
 
     if html and Path(html).suffix.lower() not in (".html", ".htm"):  # so that a slip cannot overwrite a recording

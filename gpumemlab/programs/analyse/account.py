@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...model.sizes import format_size
+from ...model.sizes import MiB, format_size
 from ...model.trace import AccountRow
 from ...plots.answer import Row
 
@@ -53,7 +53,7 @@ CAUSES = {
     "streams": Cause("streams and events", "reuse a few"),
     "unexplained": Cause("unexplained", ""),
 }
-LARGE_SHARE = 0.1  # of the peak
+LARGE_BYTES, LARGE_SHARE = 128 * MiB, 0.1
 NOT_MEASURED = "NVML has no figure for this process alone, as on MIG or WSL, under MPS, or in some containers."
 
 
@@ -100,7 +100,7 @@ class Account:
 
     @property
     def advice(self) -> list[str]:
-        large = LARGE_SHARE * self.peak_bytes
+        large = max(LARGE_BYTES, LARGE_SHARE * self.peak_bytes)
         return [CAUSES[cause].advice for cause, size in self.by_cause.items() if size >= large and CAUSES[cause].advice]
 
     def _where(self, cause: str) -> str:

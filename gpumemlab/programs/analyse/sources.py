@@ -235,6 +235,8 @@ def from_snapshot(content: Any, name: str = "the snapshot") -> list[Source]:
             source.notes.append("Blocks from before the history have no stack, so only their sizes tell what they are.")
         if snapshot.retried:
             source.notes.append(RETRIED)
+        if snapshot.forced_trims and not snapshot.trace.died:
+            source.notes.append("The GPU was full while this was recorded, which kept the recorded peak down.")
         sources.append(source)
     return sources
 

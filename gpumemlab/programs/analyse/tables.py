@@ -11,7 +11,6 @@ from .diagnosis import Diagnosis
 
 MOST_ROWS = 8
 USUAL_MINIMUM, PAGE = 1.08, 2 * MiB  # a pool usually needs less than this many times what is allocated, and a page
-FLAT_FIX = "Many blocks waste less as offsets into one flat buffer: see the notebook allocation-sweep."
 INFERENCE = "No backward pass was recorded: this is inference, with no gradients or optimizer state."
 
 
@@ -26,13 +25,12 @@ def usage_tables(job: Diagnosis) -> list[Table]:
         waste = job.waste_after(job.failure[0].event - 1) if job.failure else job.waste
         parts = [{"part": heading(part), "size_bytes": amount} for part, amount in waste.parts.items() if amount]
         found.append(Table(parts, "Reserved at the failure" if job.failure else "Reserved at the peak", header=False))
-        note = "" if job.rules.caches else FLAT_FIX  # in a pool, one flat buffer would not save what blocks strand
         culprits = waste.by_line() or waste.by_size()
-        found.append(_lines(culprits, "wasted_bytes", "Waste, by the blocks that cause it", note))
+        found.append(_lines(culprits, "wasted_bytes", "Waste, by the blocks that cause it"))
     return [*found, _lines(job.never_freed, "held_bytes", "Not freed at the end")]
 
 
-def _lines(rows: list[Row], amount: str, title: str, note: str = "") -> Table:
+def _lines(rows: list[Row], amount: str, title: str) -> Table:
     shown = [
         {
             "where": row.get("where") or f"{row['size_bytes']:,} B each",
@@ -41,7 +39,7 @@ def _lines(rows: list[Row], amount: str, title: str, note: str = "") -> Table:
         }
         for row in rows
     ]
-    return Table(shown, title, header=False, note=note, most=MOST_ROWS)
+    return Table(shown, title, header=False, most=MOST_ROWS)
 
 
 def _kinds(job: Diagnosis) -> Table:

@@ -143,11 +143,19 @@ class Wording(Diagnosis, Answer):
                 sentences.append(fix)
         if self._large_loss_share():
             sentences.append(LOSS_FIX)
+        if not self.rules.caches:  # in a pool, one flat block would not save what its blocks strand
+            sentences += [
+                f"{row['line']} makes {row['blocks']:,} blocks: one flat block would save {size(row['saved'])}."
+                for row in self.waste.flat_savings()[:MOST_NAMED]
+            ]
         return sentences
 
     @property
     def notes(self) -> list[str]:
-        return self.source.notes + self.assumptions + self.pytorch_settings.notes + self.ranking.notes
+        found = self.source.notes + self.assumptions + self.pytorch_settings.notes + self.ranking.notes
+        if len(self.failures) > 1:
+            found.append(f"In all, {len(self.failures):,} allocations failed.")
+        return found
 
     @property
     def basis(self) -> str:

@@ -29,7 +29,8 @@ SIZE_T_DIGITS = 20  # any size_t can be asked for, and fail
 HEAD_BYTES = 64 * KiB
 
 REQUIRED = "op", "id", "size"
-COLUMNS = *REQUIRED, "stream", "private_pool", "allocator", "where", "free", "gpu"
+OPTIONAL = "stream", "private_pool", "allocator", "where", "free", "gpu"
+COLUMNS = REQUIRED + OPTIONAL
 RMM_COLUMNS = {"action": "op", "pointer": "id"}
 
 RMM_OPS = {"allocate": "alloc", "allocate failure": "refused"}
@@ -194,24 +195,27 @@ def write_trace(path: Path, trace: Trace, **after_event: Iterable[object]) -> No
     write_traces(path, {"": trace}, **after_event)
 
 
+@paused_collector()
 def write_traces(path: Path, by_gpu: Mapping[Any, Trace], **after_event: Iterable[object]) -> None:
-    """One GPU after another, with the rows that are no events in their places."""
-    header, text = [*COLUMNS, *after_event], io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(header)
+    """One GPU after another, with only those optional columns that say something."""
+    header = [*COLUMNS, *after_event]
+    rows: list[Sequence[object]] = []
     for gpu, trace in by_gpu.items():
-        events = _event_rows(trace, gpu, *after_event.values())
+        events = _event_rows(trace, str(gpu), *after_event.values())
         done = 0
         for event, row in sorted(_other_rows(trace), key=itemgetter(0)):
-            row["gpu"] = gpu
-            writer.writerows(islice(events, event - done))
-            writer.writerow(inert(row.get(name)) for name in header)
+            row["gpu"] = str(gpu)
+            rows += islice(events, event - done)
+            rows.append([inert(row.get(name)) for name in header])
             done = event
-        writer.writerows(events)
+        rows += events
+    in_use = [at for at, name in enumerate(header) if name not in OPTIONAL or any(map(itemgetter(at), rows))]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(itemgetter(*in_use), [header, *rows]))
     write_file(path, text.getvalue())
 
 
-def _event_rows(trace: Trace, gpu: int | str, *after_event: Iterable[object]) -> Iterator[Sequence[object]]:
+def _event_rows(trace: Trace, gpu: str, *after_event: Iterable[object]) -> Iterator[Sequence[object]]:
     """Only the cells that can hold a user's text are made inert: a call for each cell would double the time."""
     ids = list(map(inert, trace.ids))
     allocators, lines = map(cache(inert), trace.allocators), map(cache(inert), trace.where)
