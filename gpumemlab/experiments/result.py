@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from functools import cached_property, wraps
-from inspect import Parameter, Signature, signature
+from functools import cached_property
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,9 +30,8 @@ if TYPE_CHECKING:
 
 
 def public_function(experiment: Experiment) -> Callable[..., Result]:
-    """Return the function that users call, with the experiment's parameters as keywords and `measure`'s help."""
+    """Return the function that users call, which takes the experiment's parameters and has `measure`'s help."""
 
-    @wraps(experiment.measure)
     def run(device: object = "auto", *, out: str | Path | None = None, **values: Any) -> Result:
         values = dict(experiment.parse(values))  # first, so that bad input makes no folder
         folder = writable_folder(out) if out else None
@@ -44,10 +42,7 @@ def public_function(experiment: Experiment) -> Callable[..., Result]:
             raise RunError(result.reason)
         return result
 
-    device, out, _ = signature(run, follow_wrapped=False).parameters.values()
-    fields = experiment.parameters.model_fields
-    keywords = [Parameter(name, Parameter.KEYWORD_ONLY, default=field.default) for name, field in fields.items()]
-    run.__signature__ = Signature([device, *keywords, out])  # type: ignore[attr-defined]
+    run.__doc__ = experiment.measure.__doc__
     run.__name__ = run.__qualname__ = experiment.name.replace("-", "_")
     return run
 
