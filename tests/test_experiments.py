@@ -96,7 +96,7 @@ def test_an_allocator_of_your_own_is_swept_under_its_name(tmp_path):
     assert list(costs["slabs"]) == [16, 400, round(2 * MiB / 3), 4 * MiB] and costs["malloc", 400] == 512
     assert list(result.tables["flat"].many_bytes) == [4 * MiB, 6 * MiB]
     stored = gpumemlab.open_result(result.path)
-    assert stored.record.parameters["allocators"] == ["slabs", "malloc"] and list(stored.profile.allocators) == [
+    assert stored.record.parameters["allocators"] == ["slabs", "malloc"] and list(stored.record.profile.allocators) == [
         "malloc"
     ]
     assert "400 B with slabs" in stored.plot("waste").alt

@@ -103,7 +103,7 @@ def test_waste_has_a_line_for_each_allocator_on_a_whole_scale():
 def test_each_entry_of_a_legend_has_the_colour_of_all_its_bars():
     bars = run("fragmentation", RTX).plot("returned").axes[0].containers
     colours = {group.get_label(): {to_hex(bar.get_facecolor()) for bar in group} for group in bars}
-    assert list(colours) == ["freed", "returned", "stranded"]
+    assert list(colours) == ["freed", "stranded", "returned"]
     assert all(len(own) == 1 for own in colours.values()) and len(set.union(*colours.values())) == 3
 
 

@@ -27,7 +27,6 @@ from ..model.schema import Count, Listed, PositiveSize
 from ..model.search import largest
 from ..model.sizes import KiB, MiB, ceil_div, exact_size, format_size, round_up
 from ..model.trace import Trace
-from ..plots.colours import BLUE, GREY, STRANDED
 from ..plots.text import Row
 from .definition import Experiment, Measurement, Parameters, Plot, with_progress
 from .methods import Allocators, Distinct, LoggedGPU, Method, StoredByName, method_name, one_of
@@ -277,10 +276,9 @@ RETURNED = bar_plot(
     "outcome",
     "",
     "{allocator},\n{pattern}",
-    [GREY, BLUE, STRANDED],
     freed_bytes="freed",
+    stranded_bytes="stranded",  # second, so that it is orange as in the page map
     returned_bytes="returned",
-    stranded_bytes="stranded",
 )
 EXPERIMENT = Experiment(
     "fragmentation",

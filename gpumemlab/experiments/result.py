@@ -14,7 +14,6 @@ from ..device.devices import resolve
 from ..device.saving import measured_profile, new_record
 from ..device.workers import Session, TimedOut
 from ..model.errors import OutOfMemory, RunError, Skipped, unknown
-from ..model.profile import Profile
 from ..plots import markup
 from ..plots.marks import HEIGHT, finish
 from ..plots.text import Table
@@ -34,10 +33,11 @@ def public_function(experiment: Experiment) -> Callable[..., Result]:
 
     def run(device: object = "auto", *, out: str | Path | None = None, **values: Any) -> Result:
         values = dict(experiment.parse(values))  # first, so that bad input makes no folder
-        folder = writable_folder(out) if out else None
+        if out:
+            writable_folder(out)  # before the measurement, which would be lost
         result = measure(experiment, device, values)
-        if folder:
-            result.save(folder)
+        if out:
+            result.save(out)
         if result.status == "failed":
             raise RunError(result.reason)
         return result
@@ -116,7 +116,6 @@ class Result:
         self.reason = record.reason
         self.simulated = record.simulated
         self.findings: dict[str, Any] = record.findings
-        self.profile: Profile | None = record.profile
 
         self._notes = [note] if note else []
         skipped_because = "; ".join(dict.fromkeys(record.skipped.values()))

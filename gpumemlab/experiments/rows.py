@@ -26,7 +26,7 @@ def worded(text: str, row: Row) -> str:
     return re.sub(r"{(\w+)(:exact)?}", value, text)
 
 
-def bar_plot(name: str, table: str, meaning: str, group: str, colours: list[str] = SERIES, **bars: str) -> Plot:
+def bar_plot(name: str, table: str, meaning: str, group: str, **bars: str) -> Plot:
     """Return a plot that has a bar for each row, in each column that `bars` names and that was measured.
 
     `group` labels the bars on the axis, and the value of a keyword labels that column's in the legend. Both are text
@@ -43,7 +43,7 @@ def bar_plot(name: str, table: str, meaning: str, group: str, colours: list[str]
                 on_axis, in_legend = f"{group}, {in_legend}".removesuffix(", "), "{origin}"
             for row in rows.to_dict("records"):
                 series[worded(in_legend, row)][worded(on_axis, row)] = row[column]
-        grouped_bars(ax, series, colours, lambda number: cell(unit, float(number)))
+        grouped_bars(ax, series, SERIES, lambda number: cell(unit, float(number)))
         ax.set_xticks([])  # each bar has its figure
         ax.figure.set_figheight(bars_height(len(ax.patches)))
         return finish(ax, title, meaning, grid="")
