@@ -144,11 +144,9 @@ def measure(session: Session, parameters: SizingParameters) -> Measurement:
     found.require_findings()
     if not any(row["n"] for row in race):
         raise Skipped("not even one item fits beside the data")
-    best, *others = sorted(found.findings, key=lambda name: -found.findings[name]["share_used"])
+    best = max(found.findings, key=lambda name: found.findings[name]["share_used"])
     outcome = "uses {share_used} of the memory that the data leaves (failed attempts: {failed_attempts})"
     found.say(f"The best strategy, {best}, {worded(outcome, found.findings[best])}", "share-used", "failed-attempts")
-    for name in others:
-        found.say(f"The {name} strategy {worded(outcome, found.findings[name])}")
     lost = race[0]["largest_block_lost_bytes"]
     if lost is not None:
         damage = f"shrank the largest block by {lost:,} B" if lost > 0 else "did no damage, so no reset is needed"

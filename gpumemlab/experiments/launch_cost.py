@@ -122,19 +122,14 @@ def measure(session: Session, parameters: LaunchParameters) -> Measurement:
     total, left = found.findings["card_bytes"], end["size_bytes"]
     gone = f"{format_size(total - left)} of {format_size(total)} is gone before the first array"
     found.say(f"{gone}, and {format_size(left)} is {end['part']}", "waterfall")
-    found.say(f"What is gone: {_listed(costs)}")
+    parts = [worded("{part} ({size_bytes})", row) for row in costs if row["size_bytes"]]
+    found.say(f"What is gone: {', '.join(parts) or 'nothing'}")
     if each := found.findings["every_process_bytes"]:
         found.advice.append(f"Use one process for each GPU where you can: each further one takes {format_size(each)}.")
-    if options := found.rows("options"):
+    if found.rows("options"):
         added = found.findings["options_bytes"]  # a stack limit under the default gives memory back
         found.say(f"The options tried here would {'save' if added < 0 else 'add'} {format_size(abs(added))}", "options")
-        found.say(f"One by one: {_listed(options)}")
     return found
-
-
-def _listed(rows: list[Row]) -> str:
-    parts = [worded("{part} ({size_bytes})", row) for row in rows if row["size_bytes"]]
-    return ", ".join(parts) or "nothing"
 
 
 def waterfall(table: DataFrame, title: str, ax: Axes) -> Axes:
