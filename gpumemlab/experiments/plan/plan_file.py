@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from itertools import count, islice
 from numbers import Real
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ...device.allocators import AllocatorName
 from ...model.errors import InputError
@@ -86,8 +86,15 @@ class Fft(Schema):
         return max(1, self.batch + self.batch_per_item * n)
 
 
+def _few_enough(buffers: Any) -> Any:
+    """This runs before each buffer is read, which would take seconds."""
+    if isinstance(buffers, list) and len(buffers) > MAX_BUFFERS:
+        raise InputError(f"give at most {MAX_BUFFERS:,} buffers, or use count or count_per_item")
+    return buffers
+
+
 class PlanFile(Schema):
-    buffers: list[Buffer] = []
+    buffers: Annotated[list[Buffer], BeforeValidator(_few_enough)] = []
     reserve: Size = 256 * MiB
     heap: PositiveSize | None = None
     stack: PositiveSize | None = None
@@ -103,22 +110,13 @@ class PlanFile(Schema):
     def ffts_grow(self) -> bool:
         return any(fft.batch_per_item for fft in self.fft)
 
-    @field_validator("buffers", mode="before")
-    @classmethod
-    def _few_enough(cls, buffers: Any) -> Any:
-        """This runs before each buffer is read, which would take seconds."""
-        if isinstance(buffers, list) and len(buffers) > MAX_BUFFERS:
-            raise InputError(f"give at most {MAX_BUFFERS:,}, or use count")
-        return buffers
-
 
 class Demand:
     """The buffers of a plan file, of its content, or of a function from n to sizes. `options` replace its keys."""
 
     def __init__(self, source: Source, options: Mapping[str, Any]) -> None:
-        given = PlanFile.parse(options)
         self._function = source if callable(source) else None
-        self.spec = _read(source).model_copy(update={key: getattr(given, key) for key in given.model_fields_set})
+        self.spec = PlanFile.parse({**dict(_read(source)), **options})
         if bool(self._function) == bool(self.spec.buffers):
             raise InputError("buffers: give either a list of buffers or a function of n")
         for name, uses in Counter(buffer.name for buffer in self.spec.buffers).items():
@@ -136,9 +134,7 @@ class Demand:
             keys, sizes = map(str, sizes), sizes.values()
         if isinstance(sizes, str) or not isinstance(sizes, Iterable):
             sizes = [sizes]
-        sizes = list(islice(sizes, MAX_BUFFERS + 1))
-        if len(sizes) > MAX_BUFFERS:
-            raise InputError(f"at n = {n:,} there are over {MAX_BUFFERS:,} buffers: use count_per_item instead")
+        sizes = _few_enough(list(islice(sizes, MAX_BUFFERS + 1)))
         return list(map(_request, keys, sizes))
 
 
