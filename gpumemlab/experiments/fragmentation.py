@@ -228,8 +228,6 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
     found.require_findings()
     first, *others = first_pattern
     found.say(_sentence(first, parameters.block_size), "page-map", "returned")
-    if first["largest_block_bytes"] is not None:
-        found.say(worded("The largest block that fits then is {largest_block_bytes}", first))
     for row in others:
         found.say(_sentence(row, parameters.block_size))
     worst = max(outcomes, key=_lost)
