@@ -96,14 +96,15 @@ class Chart:
     @property
     def title(self) -> str:
         """The finding, such as `cost rises with size: 1 KiB to 200 MiB`. A trend must hold for every series."""
-        low, high = cell(self.quantity, self.figures[0]), cell(self.quantity, self.figures[-1])
+        ends = [cell(self.quantity, self.figures[0]), cell(self.quantity, self.figures[-1])]
         trend = "varies" if self.moves else "shows no trend"
-        span = f"between {low} and {high}"
         if self._always("rises"):
-            trend, span = "rises", f"{low} to {high}"
+            trend = "rises"
         elif self._always("falls"):
-            trend, span = "falls", f"{high} to {low}"
-        return f"{finding_name(self.quantity)} {trend} with {heading(self.axis.name)}: {low if low == high else span}"
+            trend = "falls"
+            ends.reverse()
+        span = " to ".join(dict.fromkeys(ends))  # one figure, if the two read the same
+        return f"{finding_name(self.quantity)} {trend} with {heading(self.axis.name)}: {span}"
 
     def _always(self, trend: str) -> bool:
         return self.axis.numeric and all(own == {trend} for own in self.trends.values())
