@@ -119,6 +119,8 @@ def test_a_job_that_died_names_the_lines_that_pin_its_pages():
     assert view.amounts[0].value == last + 1 and worst["where"] in text(view.face)
     stranded = sum(waste.parts[name] for name in ("rounding", "page_tails", "stranded_gaps"))
     assert f"stranded {stranded:,} B" in text(view.face)
+    (worst_block, *_) = PageView(source_of(priced), last).tables()[1].rows
+    view.amounts[1].box.value = str(worst_block["page"])
     assert re.search(r"kept reserved by 1 block [a-z ]+ 0x\w+ jobs.py:101", text(view.face))
     still = gpumemlab.page_map(DIED, static=True)
     assert worst["where"] in repr(still) and worst["where"] in still._repr_html_() and still.png()

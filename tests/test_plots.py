@@ -79,11 +79,9 @@ def test_no_line_runs_through_the_close_up(device):
     assert paths and not any(path.intersects_bbox(close_up.get_tightbbox(), filled=False) for path in paths)
 
 
-def test_a_long_title_parts_no_size_from_its_unit():
-    ax = Picture("").axes[0]
-    for padding in range(20, 45):
-        title = finish(ax, f"{'x' * padding} leaves up to 1,000 MiB free, from a start of 1000 MiB").get_title("left")
-        assert "\n" in title and "\nMiB" not in title
+def test_a_long_title_is_wrapped_between_words():
+    title = finish(Picture("").axes[0], f"{'x' * 50} with torch-expandable").get_title("left")
+    assert title.splitlines() == [f"{'x' * 50} with", "torch-expandable"]
 
 
 @pytest.mark.filterwarnings("error")

@@ -6,7 +6,6 @@ Nothing here imports matplotlib, so a module that a worker loads can hold its ow
 from __future__ import annotations
 
 import math
-import re
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, cycle
@@ -20,13 +19,15 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 HEIGHT = 4.2  # of a plot, in inches
+TITLE_COLUMNS = 64
 MARKERS = "os^Dvx+<>"
 Series = Mapping[str, Mapping[str, float]]  # by series, then by category
 
 
 def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y") -> Axes:
     """Give a plot its title, which states the finding, and its labels, grid and legend."""
-    ax.set_title(wrap_title(title), loc="left", fontsize=11.5, fontweight="bold", y=1.02)
+    title = textwrap.fill(title, TITLE_COLUMNS, break_on_hyphens=False)
+    ax.set_title(title, loc="left", fontsize=11.5, fontweight="bold", y=1.02)
     ax.set(xlabel=x, ylabel=y)
     if grid:
         ax.grid(axis=grid, color=PALE)
@@ -34,12 +35,6 @@ def finish(ax: Axes, title: str, x: str = "", y: str = "", grid: str = "y") -> A
     if labels:  # beside the plot, the legend covers nothing
         ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), frameon=False, fontsize=9)
     return ax
-
-
-def wrap_title(title: str, columns: int = 64) -> str:
-    """Break a title into lines, and part no figure from its unit."""
-    glued = re.sub(r"(?<=\d) (?=(([KMGT]i)?B|[mµ]?s)\b)", "\N{NO-BREAK SPACE}", title)
-    return textwrap.fill(glued, columns, break_on_hyphens=False).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def alt_text(figure: Figure) -> str:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from ..plots.colours import PALE, colours_for
-from ..plots.marks import MARKERS, byte_axis, wrap_title
+from ..plots.marks import MARKERS, byte_axis
 from ..plots.text import cell, heading, is_share, is_size
 from ..results.results import grouped
 from .charts import Axis, Chart, Line, Point, listed
@@ -53,7 +53,7 @@ def draw(chart: Chart, most_panels: int = MOST_PANELS) -> Picture:
     _label_x(ax, chart.axis)  # of the lowest panel
     _y_scale(ax, chart)  # which the panels share
 
-    picture.suptitle(wrap_title(chart.title, columns=48), x=0.02, ha="left", size=11, weight="bold")
+    picture.suptitle(textwrap.fill(chart.title, width=48), x=0.02, ha="left", size=11, weight="bold")
     picture.supylabel(finding_name(chart.quantity), fontsize=10)
     notes = _wrapped(notes)
     picture.legend(

@@ -97,7 +97,6 @@ class PageView(Answer):
         self.moment = moment = source.pages.layout.after(event)
         self.parts = parts(moment)
         self.blocks = source.blocks.iloc[moment.numbers].assign(stranded_bytes=moment.stranded_by_block())
-        self.worst_blocks = self.blocks.nlargest(MOST_LISTED, "stranded_bytes").query("stranded_bytes > 0")
 
     def verdict(self) -> list[str]:
         source = self.source
@@ -109,9 +108,10 @@ class PageView(Answer):
         ]
 
     def tables(self) -> list[Table]:
+        worst_blocks = self.blocks.nlargest(MOST_LISTED, "stranded_bytes").query("stranded_bytes > 0")
         return [
             Table(self.source.lines_after(self.event), "Stranded memory, by line", most=MOST_LISTED),
-            Table(self.worst_blocks.to_dict("records"), "The blocks that strand the most, in the gaps beside them"),
+            Table(worst_blocks.to_dict("records"), "The blocks that strand the most, in the gaps beside them"),
         ]
 
     def page(self, number: int) -> Table:
@@ -145,7 +145,7 @@ class StillMap(Picture):
 
 
 def page_sliders(source: PageSource) -> Sliders:
-    """Open at the source's first event, and at the page of the block that strands the most there."""
+    """Open at the source's first event."""
     pages = source.pages
 
     def draw(event: int, page: int) -> Html:
@@ -164,9 +164,8 @@ def page_sliders(source: PageSource) -> Sliders:
             *map(markup.table, view.tables()),
         )
 
-    worst_pages = PageView(source, source.first_event).worst_blocks.page
     event = Scale("event", range(1, pages.events + 1), source.first_event + 1, highest=pages.events)
-    page = Scale("page", range(pages.count), next(iter(worst_pages), 0), highest=pages.count - 1)
+    page = Scale("page", range(pages.count), 0, highest=pages.count - 1)
     return Sliders(draw, [event, page])
 
 
