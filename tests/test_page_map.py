@@ -167,11 +167,10 @@ def test_a_map_says_where_the_measurement_does_not_confirm_it():
 
 def test_another_pattern_can_be_chosen():
     view = gpumemlab.page_map(gpumemlab.fragmentation("sim:h100", allocators="malloc"), static=False)
-    shown = text(view.children[-1].face)
-    assert "every-other" in shown and "stranded 33,554,432 B" in shown
-    view.choice.index = 1
-    shown = text(view.children[-1].face)
-    assert "whole-pages" in shown and "■ stranded" not in shown
+    assert view.titles[:2] == ("malloc, every-other", "malloc, whole-pages") and view.selected_index == 0
+    first, second = (text(sliders.face) for sliders in view.children[:2])
+    assert "every-other" in first and "stranded 33,554,432 B" in first
+    assert "whole-pages" in second and "■ stranded" not in second
 
 
 def test_the_map_of_a_pattern_that_frees_everything_ends_after_its_last_free():

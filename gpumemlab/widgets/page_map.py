@@ -22,7 +22,7 @@ from ..plots.markup import Html
 from ..plots.pages import COLOURS, PageMap, draw_maps, measured_maps, parts
 from ..plots.style import Picture
 from ..plots.text import counted
-from .controls import Scale, Sliders, is_live, labelled
+from .controls import Scale, Sliders, is_live
 
 MOST_TILES = 640
 MOST_LISTED = 8
@@ -33,7 +33,7 @@ UNCONFIRMED = (
 )
 
 
-@dataclass(eq=False)
+@dataclass
 class PageSource:
     """A map, with what is known of its blocks."""
 
@@ -57,9 +57,6 @@ class PageSource:
             "freed at": numpy.where(blocks.died < self.pages.events, blocks.died + 1, numpy.nan),
         }
         return DataFrame(self.labels | columns)
-
-    def __str__(self) -> str:
-        return f"{self.allocator}, {self.subject}"
 
 
 def sources_of(result: Result, allocator: str | None) -> list[PageSource]:
@@ -86,7 +83,10 @@ def sources_of(result: Result, allocator: str | None) -> list[PageSource]:
 def show_pages(sources: list[PageSource], static: bool | None) -> Any:
     if not is_live(static):
         return StillMap(sources)
-    return PatternChoice(sources) if len(sources) > 1 else page_sliders(sources[0])
+    if len(sources) == 1:
+        return page_sliders(sources[0])
+    titles = [f"{source.allocator}, {source.subject}" for source in sources]
+    return widgets.Accordion(list(map(page_sliders, sources)), titles=titles, selected_index=0)
 
 
 class PageView(Answer):
@@ -167,14 +167,3 @@ def page_sliders(source: PageSource) -> Sliders:
     event = Scale("event", range(1, pages.events + 1), source.first_event + 1, highest=pages.events)
     page = Scale("page", range(pages.count), 0, highest=pages.count - 1)
     return Sliders(draw, [event, page])
-
-
-class PatternChoice(widgets.VBox):
-    def __init__(self, sources: list[PageSource]) -> None:
-        super().__init__()
-        self.choice = widgets.Dropdown(options=sources, **labelled("pattern"))
-        self.choice.observe(self._open, "value")
-        self._open()
-
-    def _open(self, change: object = None) -> None:
-        self.children = [self.choice, page_sliders(self.choice.value)]
