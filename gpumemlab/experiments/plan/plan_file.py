@@ -115,8 +115,9 @@ class Demand:
     """The buffers of a plan file, of its content, or of a function from n to sizes. `options` replace its keys."""
 
     def __init__(self, source: Source, options: Mapping[str, Any]) -> None:
+        given = PlanFile.parse(options)
         self._function = source if callable(source) else None
-        self.spec = PlanFile.parse({**dict(_read(source)), **options})
+        self.spec = _read(source).model_copy(update={key: getattr(given, key) for key in given.model_fields_set})
         if bool(self._function) == bool(self.spec.buffers):
             raise InputError("buffers: give either a list of buffers or a function of n")
         for name, uses in Counter(buffer.name for buffer in self.spec.buffers).items():
