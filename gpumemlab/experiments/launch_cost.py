@@ -19,7 +19,7 @@ from ..model.sizes import KiB, MiB, exact_size, format_size
 from ..plots.text import Row
 from .definition import Experiment, Measurement, Parameters, Plot
 from .result import public_function
-from .rows import bar_plot, worded
+from .rows import bar_plot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -118,16 +118,14 @@ def measure(session: Session, parameters: LaunchParameters) -> Measurement:
     a cuFFT plan of `fft_batch` transforms for each of `fft_lengths`.
     """
     found = retry_if_disturbed(session, session.run, _measure, parameters, key=_own_costs)
-    *costs, end = found.rows("waterfall")
+    end = found.rows("waterfall")[-1]
     total, left = found.findings["card_bytes"], end["size_bytes"]
     gone = f"{format_size(total - left)} of {format_size(total)} is gone before the first array"
     found.say(f"{gone}, and {format_size(left)} is {end['part']}", "waterfall")
-    parts = [worded("{part} ({size_bytes})", row) for row in costs if row["size_bytes"]]
-    found.say(f"What is gone: {', '.join(parts) or 'nothing'}")
     if each := found.findings["every_process_bytes"]:
         found.advice.append(f"Use one process for each GPU where you can: each further one takes {format_size(each)}.")
-    if found.rows("options"):
-        added = found.findings["options_bytes"]  # a stack limit under the default gives memory back
+    added = found.findings["options_bytes"]  # a stack limit under the default gives memory back
+    if added is not None:
         found.say(f"The options tried here would {'save' if added < 0 else 'add'} {format_size(abs(added))}", "options")
     return found
 
