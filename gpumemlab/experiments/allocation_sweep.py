@@ -204,8 +204,17 @@ def _draw_lines(sweep: DataFrame, column: str, ax: Axes, ring_growth: int = 0) -
         lines, ring_growth = lines + ":\n" + sweep.origin, 2
     for index, (line, colour) in enumerate(colours_for(lines).items()):
         rows = sweep[lines == line]
-        ring = {"marker": "o", "fillstyle": "none", "markersize": 2 + ring_growth * (index % 6)}
-        ax.plot(rows.size_bytes, rows[column], color=colour, label=line, zorder=100 - index, **ring)
+        size = 2 + ring_growth * (index % 6)
+        ax.plot(
+            rows.size_bytes,
+            rows[column],
+            "o-",
+            fillstyle="none",
+            markersize=size,
+            color=colour,
+            label=line,
+            zorder=100 - index,
+        )
 
 
 def staircase(sweep: DataFrame, title: str, ax: Axes) -> Axes:

@@ -148,9 +148,6 @@ class Trace:
         died[numpy.array(self.blocks)[~allocates]] = numpy.flatnonzero(~allocates)
         return numpy.flatnonzero(allocates), died
 
-    def __repr__(self) -> str:
-        return f"<Trace of {len(self):,} events>"
-
 
 def random_trace(seed: int, events: int, largest: int, budget: int, smallest: int = 1) -> Trace:
     """Log-uniform sizes, freed in random order, with at most `budget` bytes requested at once."""

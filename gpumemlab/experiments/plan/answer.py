@@ -157,20 +157,16 @@ class Plan(Answer):
             lines.append(f"The host copies need {format_size(self.host_bytes)} of host memory.")
         return lines
 
-    def figure(self, title: str = "", scale: int = 0) -> markup.Html:
-        """The GPU filling up. `scale` is the size that fills the width."""
-        parts = {
-            "the plan": self.cost_bytes - self.short_bytes,
-            "reserve": self.spec.reserve,
-            "left": self.left_bytes - self.spec.reserve if self.fits else 0,
-            "short": self.short_bytes,
-        }
-        return markup.bar(parts, title, max(scale, sum(parts.values())))
-
     def bar(self, n: int, scale: int = 0) -> markup.Html:
-        """The figure at any n, under its verdict."""
+        """The GPU filling up at any n, under its verdict. `scale` is the size that fills the width."""
         at_n = self if self.n is None else self.at(n)
-        return at_n.figure(at_n._sentence(), scale)
+        parts = {
+            "the plan": at_n.cost_bytes - at_n.short_bytes,
+            "reserve": self.spec.reserve,
+            "left": at_n.left_bytes - self.spec.reserve if at_n.fits else 0,
+            "short": at_n.short_bytes,
+        }
+        return markup.bar(parts, at_n._sentence(), max(scale, sum(parts.values())))
 
     def tables(self) -> list[Table]:
         tables = [Table(self.buffers)]
