@@ -35,7 +35,7 @@ def report(name, make, sliders=lambda view: [amount.slider for amount in view.am
 
 
 def event_slider(view):
-    sliders = view.children[-1] if hasattr(view, "choice") else view
+    sliders = view.children[0] if hasattr(view, "titles") else view
     return [sliders.amounts[0].slider]
 
 
