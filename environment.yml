@@ -32,6 +32,7 @@ dependencies:
   - psutil
   - pydantic>=2.10
   - pyyaml
+  - tqdm
   - tabulate
   - xopen>=2.0.2
   - pip

@@ -1,3 +1,4 @@
+import inspect
 import random
 import threading
 
@@ -24,8 +25,10 @@ def without_checks(allocators):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_public_function_follows_its_model(name):
     experiment, function = find(name), getattr(gpumemlab, name.replace("-", "_"))
-    defaults = {keyword: field.default for keyword, field in experiment.parameters.model_fields.items()}
-    assert function.__name__ == name.replace("-", "_")
+    keywords = inspect.signature(function).parameters.values()
+    defaults = {keyword.name: keyword.default for keyword in keywords if keyword.kind is keyword.KEYWORD_ONLY}
+    assert defaults.pop("out") is None and function.__name__ == name.replace("-", "_")
+    assert set(defaults) == set(experiment.parameters.model_fields)
     assert experiment.parse(defaults) == experiment.parse({})
     assert function.__doc__.startswith(experiment.question)
     assert all(f"`{keyword}`" in function.__doc__ for keyword in set(defaults) - {*Parameters.model_fields, "seed"})

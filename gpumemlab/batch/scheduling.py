@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
 from itertools import count
 
+from tqdm import tqdm
+
 from ..device.devices import DeviceInfo, require_cupy, visible_gpus
 from ..results.results import Bundle, grouped
 from .execute import execute
@@ -44,10 +46,11 @@ def run_jobs(jobs: list[Job], machine: Machine, store: Callable[[Job, Bundle], o
             with storing:
                 store(job, bundle)
                 outcome = f"{record.experiment} on {record.device}: {record.status}. {record.reason}".strip()
-                print(f"[{next(numbers)}/{len(jobs)}] {outcome}", file=sys.stderr)
+                bar.write(f"[{next(numbers)}/{len(jobs)}] {outcome}", sys.stderr)
+                bar.update()
 
     queues = grouped(jobs, lambda job: job.device.uuid)  # the simulated devices have none, and so share a queue
-    with ExitStack() as pools:
+    with tqdm(total=len(jobs), unit="run", leave=False, disable=None) as bar, ExitStack() as pools:
         try:
             futures = []
             for queue in queues.values():

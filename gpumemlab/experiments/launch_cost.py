@@ -16,6 +16,8 @@ from ..device.workers import Session
 from ..model.profile import fft_key
 from ..model.schema import Count, Listed, PositiveSize
 from ..model.sizes import KiB, MiB, exact_size, format_size
+from ..plots.colours import ORANGE
+from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
 from .definition import Experiment, Measurement, Parameters, Plot
 from .result import public_function
@@ -131,11 +133,16 @@ def measure(session: Session, parameters: LaunchParameters) -> Measurement:
 
 
 def waterfall(table: DataFrame, title: str, ax: Axes) -> Axes:
-    """Draw the parts that are gone. The last row is what is left, and would dwarf them."""
-    return PARTS.draw(table.iloc[:-1], title, ax)
+    """Draw the parts that are gone, each starting where the last one ended. The last row is what is left."""
+    sizes = table.set_index("part").size_bytes.iloc[:-1]
+    bars = ax.barh(sizes.index, sizes, 0.7, left=sizes.cumsum() - sizes, color=ORANGE)
+    ax.bar_label(bars, sizes.map(format_size), padding=4, fontsize=9)
+    ax.set_xlim(0, 1.2 * max(1, sizes.sum()))
+    ax.invert_yaxis()
+    byte_axis(ax, "x")
+    return finish(ax, title, "memory gone so far", grid="x")
 
 
-PARTS = bar_plot("waterfall", "waterfall", "memory that is gone", "{part}", size_bytes="")
 OPTIONS = bar_plot("options", "options", "taken only in a process that uses it", "{part}", size_bytes="")
 EXPERIMENT = Experiment(
     "launch-cost", LaunchParameters, measure, [Plot("waterfall", "waterfall", waterfall), OPTIONS], overlay=OPTIONS

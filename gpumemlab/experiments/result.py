@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, wraps
+from inspect import Parameter, Signature, signature
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,8 +30,9 @@ if TYPE_CHECKING:
 
 
 def public_function(experiment: Experiment) -> Callable[..., Result]:
-    """Return the function that users call, which takes the experiment's parameters and has `measure`'s help."""
+    """Return the function that users call, with the experiment's parameters as keywords and `measure`'s help."""
 
+    @wraps(experiment.measure)
     def run(device: object = "auto", *, out: str | Path | None = None, **values: Any) -> Result:
         values = dict(experiment.parse(values))  # first, so that bad input makes no folder
         if out:
@@ -42,7 +44,10 @@ def public_function(experiment: Experiment) -> Callable[..., Result]:
             raise RunError(result.reason)
         return result
 
-    run.__doc__ = experiment.measure.__doc__
+    device, out, _ = signature(run, follow_wrapped=False).parameters.values()
+    fields = experiment.parameters.model_fields
+    keywords = [Parameter(name, Parameter.KEYWORD_ONLY, default=field.default) for name, field in fields.items()]
+    run.__signature__ = Signature([device, *keywords, out])  # type: ignore[attr-defined]
     run.__name__ = run.__qualname__ = experiment.name.replace("-", "_")
     return run
 

@@ -79,10 +79,6 @@ class Analysis(Wording):
         ]
 
     @property
-    def overhead_bytes(self) -> int:
-        return 0 if self.has_capacity else self.overhead.total_bytes
-
-    @property
     def process_peak_bytes(self) -> int | None:
         return self.measured.peak_bytes or None
 

@@ -83,6 +83,7 @@ class Prediction:
             regions = self.profile.regions()
             self.regions = regions if len(regions) > 1 else [self.overhead.available(None)]
         self.gpu_memory = None if gpu_memory is None else parse_size(gpu_memory)
+        self.overhead_bytes = 0 if self.has_capacity else self.overhead.total_bytes
         self.room_bytes = sum(self.regions) if self.regions else None
         self.context_bytes = self.profile.total_bytes - sum(self.profile.regions())
 

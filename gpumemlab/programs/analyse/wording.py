@@ -152,10 +152,7 @@ class Wording(Diagnosis, Answer):
 
     @property
     def notes(self) -> list[str]:
-        found = self.source.notes + self.assumptions + self.pytorch_settings.notes + self.ranking.notes
-        if len(self.failures) > 1:
-            found.append(f"In all, {len(self.failures):,} allocations failed.")
-        return found
+        return self.source.notes + self.assumptions + self.pytorch_settings.notes + self.ranking.notes
 
     @property
     def basis(self) -> str:

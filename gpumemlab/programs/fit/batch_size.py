@@ -9,7 +9,7 @@ from typing import Any
 from ...model.errors import InputError
 from ...model.replay import minimum_memory, runs_in
 from ...model.search import largest
-from ...model.sizes import MiB, format_size, parse_count, parse_size
+from ...model.sizes import MiB, format_size, parse_count
 from ...plots.answer import Answer, Row, Table
 from ..analyse.diagnosis import Diagnosis
 from ..analyse.sources import Source, open_sources
@@ -69,14 +69,10 @@ def batch_size(
 
     job = Diagnosis(scaling.source, device=device, settings=settings, capacity=capacity, gpu_memory=gpu_memory)
     chosen = job.pytorch_settings
-    if capacity is None:
-        pool_bytes, overhead_bytes = job.overhead.available(gpu_memory), job.overhead.total_bytes
-        where = f"on a GPU of {format_size(job.gpu_memory or job.overhead.gpu_bytes)}"
-    else:
-        pool_bytes, overhead_bytes = parse_size(capacity), 0
-        where = (
-            f"in a pool of {format_size(pool_bytes)} (a GPU of {format_size(pool_bytes + job.overhead.total_bytes)})"
-        )
+    pool_bytes = sum(job.regions)
+    where = f"on a GPU of {format_size(job.gpu_memory or pool_bytes + job.overhead.total_bytes)}"
+    if job.has_capacity:
+        where = f"in a pool of {format_size(pool_bytes)}, so {where}"
     if chosen.text:
         where += f" under {chosen.text}"
     notes = [*chosen.notes, job.overhead.note, *job.assumptions]
@@ -111,7 +107,7 @@ def batch_size(
         {"batch": batch, "least_bytes": minimum_memory(traces[batch], job.rules_of, "torch")}
         for batch in sorted(traces)
     ]
-    return BatchSize(n, margin, pool_bytes, overhead_bytes, chosen.text, job.simulated, rows, headline, notes)
+    return BatchSize(n, margin, pool_bytes, job.overhead_bytes, chosen.text, job.simulated, rows, headline, notes)
 
 
 def _read(from_: Snapshots) -> list[tuple[int, list[Source]]]:

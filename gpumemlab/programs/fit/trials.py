@@ -21,8 +21,6 @@ from ...device import driver
 from ...device.devices import visible_gpus
 from ...device.pools import TorchPool, each_pool, is_private, reserved_bytes, trim_pools, working_ordinal
 from ...device.sharing import require_alone
-from ...model.sizes import format_size
-from ...plots.text import counted
 from ..errors.failures import find_failures
 from ..errors.recognise import is_out_of_memory
 from .saved_state import SavedState
@@ -43,8 +41,7 @@ class Try:
     def __str__(self) -> str:
         if not self.fits:
             return f"n = {self.n:,}: out of memory in run {self.runs}"
-        peak = f", peak {format_size(self.peak_bytes)}" if self.peak_bytes else ""
-        return f"n = {self.n:,}: ran {counted(self.runs, 'time')}{peak}"
+        return f"n = {self.n:,}: ran {self.runs} times"
 
 
 class Trials:
