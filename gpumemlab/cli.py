@@ -283,10 +283,13 @@ def main(argv: list[str] | None = None) -> int:
     try:
         return typer.main.get_command(app)(argv, "gpumemlab", standalone_mode=False, windows_expand_args=False) or FINE
     except typer.TyperException as error:
-        problem, code = f"{error.format_message()} (see gpumemlab --help)", BAD_INPUT
+        problem = f"{error.format_message()} (see gpumemlab --help)"
+        code = BAD_INPUT
     except InputError as error:
-        problem, code = str(error), BAD_INPUT
+        problem = str(error)
+        code = BAD_INPUT
     except (RunError, Skipped, OutOfMemory, OSError) as error:
-        problem, code = str(error), FAILED
+        problem = str(error)
+        code = FAILED
     print("gpumemlab:", *problem.splitlines(), file=sys.stderr)
     return code

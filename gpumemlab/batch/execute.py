@@ -75,7 +75,8 @@ def _fresh_kernel(folder: str | Path, scratch: Path, cancelled: Callable[[], boo
         stdout=DEVNULL,
         stderr=DEVNULL,
     )
-    process, finished = psutil.Process(kernel.provisioner.pid), threading.Event()
+    process = psutil.Process(kernel.provisioner.pid)
+    finished = threading.Event()
     guard = threading.Thread(target=_kill_when, args=[process, finished, cancelled])
     guard.start()
     try:
@@ -173,7 +174,8 @@ def _joined(first: Bundle, second: Bundle, suffix: str) -> Bundle:
             joined[ENDING.sub(rf"{suffix}\1", name, count=1) if name in earlier else name] = value
         return joined
 
-    a, b = first.record, second.record
+    a = first.record
+    b = second.record
     worst = min(a, b, key=lambda record: WORST_FIRST.index(record.status))
     changes = worst.model_dump(include={"status", "reason", "error"})
     changes |= {name: both(getattr(a, name), getattr(b, name)) for name in ("findings", "skipped", "tables", "plots")}

@@ -43,7 +43,8 @@ def cell_with(source: str, values: Mapping[str, Any]) -> str:
     for statement in reversed(cell.body):
         for name in _assigned(statement):
             if name in values and mentions[name] > 1:
-                row, end = statement.end_lineno - 1, statement.end_col_offset
+                row = statement.end_lineno - 1
+                end = statement.end_col_offset
                 lines[row] = lines[row][:end] + f"; {name} = {values[name]!r}".encode() + lines[row][end:]
     return b"".join(lines).decode()
 

@@ -35,7 +35,9 @@ class Machine:
 
 def run_jobs(jobs: list[Job], machine: Machine, store: Callable[[Job, Bundle], object]) -> bool:
     """Run the jobs and `store` each result as it arrives. Returns whether the user interrupted them."""
-    stopping, storing, numbers = threading.Event(), threading.Lock(), count(1)
+    stopping = threading.Event()
+    storing = threading.Lock()
+    numbers = count(1)
 
     def work(job: Job) -> None:
         if stopping.is_set():

@@ -53,10 +53,12 @@ class Grid:
 
     def __init__(self, source: str | Path | Mapping[str, Any]) -> None:
         if isinstance(source, Mapping):
-            self._home, file = Path(), SweepFile.parse(source)
+            self._home = Path()
+            file = SweepFile.parse(source)
         else:
             path = Path(source).expanduser()
-            self._home, file = path.parent, SweepFile.parse(read_yaml(path), str(source))
+            self._home = path.parent
+            file = SweepFile.parse(read_yaml(path), str(source))
         count = len(file.devices or ["the default"]) * sum(map(Entry.count, file.runs))
         if count > MAX_RUNS:
             raise InputError(f"the sweep has {count:,} runs, over the limit of {MAX_RUNS:,}")

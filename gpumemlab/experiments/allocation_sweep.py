@@ -86,7 +86,9 @@ def price(gpu: GPU, allocator: type[Allocator], rules: Rules, size: int) -> Row:
         reserved = step = scope.used_memory()
         if step <= 0:
             raise Disturbed(DISTURBED)
-        count, spacing, crosses_pages = 1, step, rules.straddles
+        count = 1
+        spacing = step
+        crosses_pages = rules.straddles
         while block := scope.try_allocate(size):
             spacing = max(size, abs(block.address - last.address))
             drop = scope.used_memory() - reserved
@@ -98,7 +100,8 @@ def price(gpu: GPU, allocator: type[Allocator], rules: Rules, size: int) -> Row:
             if drop:
                 drops_to_pass -= 1
                 reserved += drop
-                step, count = drop, 0
+                step = drop
+                count = 0
             last = block
             count += 1
             if count == most_counted:
@@ -118,14 +121,16 @@ def many_and_flat(gpu: GPU, allocator: type[Allocator], size: int, count: int) -
 
 def _default_sizes(rules: Rules) -> list[int]:
     """Return SIZES, and both sides of each edge where the cost is likely to jump."""
-    granularity, page = rules.granule_bytes, rules.page_bytes
+    granularity = rules.granule_bytes
+    page = rules.page_bytes
     edges = [granularity, 2 * granularity, page // 4, page // 2, page, 2 * page, 3 * page]
     edges = [edge for edge in edges if 0 < edge < SIZES[-1]]
     return SIZES + edges + [edge + 1 for edge in edges]
 
 
 def _sweep(gpu: GPU, allocator: type[Allocator], parameters: SweepParameters, found: Measurement) -> None:
-    name, small = allocator.name, parameters.small_size
+    name = allocator.name
+    small = parameters.small_size
     rules = measure_rules(gpu, allocator, found.profile["allocators"])
     findings = {"granule_bytes": rules.granule_bytes, "page_bytes": rules.page_bytes, "small_cost_bytes": None}
     found.findings[name] = findings
@@ -201,7 +206,8 @@ def _draw_lines(sweep: DataFrame, column: str, ax: Axes, ring_growth: int = 0) -
     """
     lines = sweep.allocator
     if sweep.origin.nunique() > 1:
-        lines, ring_growth = lines + ":\n" + sweep.origin, 2
+        lines = lines + ":\n" + sweep.origin
+        ring_growth = 2
     for index, (line, colour) in enumerate(colours_for(lines).items()):
         rows = sweep[lines == line]
         size = 2 + ring_growth * (index % 6)
@@ -220,7 +226,8 @@ def _draw_lines(sweep: DataFrame, column: str, ax: Axes, ring_growth: int = 0) -
 def staircase(sweep: DataFrame, title: str, ax: Axes) -> Axes:
     """Draw cost against size, with a close-up of the first few pages under the diagonal, where no cost can lie."""
     _draw_lines(sweep, "cost_bytes", ax)
-    sizes, page = sweep.size_bytes, sweep.step_bytes.iloc[0]
+    sizes = sweep.size_bytes
+    page = sweep.step_bytes.iloc[0]
     ends = [sizes.min() / 2, 2 * sizes.max()]
     ax.plot(ends, ends, ":", color=GREY, label="no waste")
     byte_axis(ax, "x", log=True)

@@ -100,7 +100,8 @@ def _regions(gpu: GPU, rules: Rules) -> list[int]:
 
 def _measure(gpu: GPU, parameters: SizingParameters) -> Measurement:
     gpu.require_fill()
-    found, items = Measurement(), parameters.item_sizes
+    found = Measurement()
+    items = parameters.item_sizes
     rules = measure_rules(gpu, "malloc", found.profile["allocators"])
     regions = _regions(gpu, rules)
     if len(regions) > 1:

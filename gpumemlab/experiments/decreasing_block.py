@@ -125,7 +125,8 @@ def _measure(gpu: GPU, parameters: BlockParameters) -> Measurement:
 
     found.profile |= fields
     left_by_loops = [row["stranded_bytes"] for row in found.rows("outcome")]
-    largest, withheld = regions[0].size, min([fields["withheld_bytes"], *left_by_loops])
+    largest = regions[0].size
+    withheld = min([fields["withheld_bytes"], *left_by_loops])
     found.findings = {
         "free_bytes": free,
         "largest_block_bytes": largest,
@@ -165,7 +166,8 @@ def descent(table: DataFrame, title: str, ax: Axes) -> Axes:
     labels = {name: name for name in colours}  # each goes to its loop's first line only
     for (name, _), rows in table.groupby(["strategy", "start_bytes"], sort=False):
         rows = rows.loc[rows.block_bytes.idxmax() :]
-        sizes, free = rows.block_bytes, rows.free_bytes.clip(lower=1)
+        sizes = rows.block_bytes
+        free = rows.free_bytes.clip(lower=1)
         label = labels.pop(name, None)
         ax.plot(sizes, free, "X-", markevery=[-1], markersize=10, alpha=0.7, color=colours[name], label=label)
     byte_axis(ax, "x", log=True)

@@ -42,9 +42,11 @@ def measure(session: Session, parameters: HeapParameters) -> Measurement:
     This finds the minimum limit at which `threads` threads each get `block_size`, as `gpu.least_heap` does. It also
     measures how much of the default heap is usable with each of `block_sizes`.
     """
-    threads, size = parameters.threads, parameters.block_size
+    threads = parameters.threads
+    size = parameters.block_size
     survey = measure_heap(session, threads, size, parameters.block_sizes)
-    default, minimum = survey.default, survey.least
+    default = survey.default
+    minimum = survey.least
     found = Measurement(skipped=survey.skipped, profile={"heap": survey.rules})
     found.findings = {"failed_at_default": default.failed, "least_heap_bytes": minimum.limit if minimum else None}
     for block, count in survey.capacities.items():

@@ -38,7 +38,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 FINDINGS = "freed_bytes", "returned_bytes", "stranded_bytes", "largest_block_bytes"
-MIN_BLOCKS, MAX_BLOCKS = 16, 8192
+MIN_BLOCKS = 16
+MAX_BLOCKS = 8192
 CODE = """\
 #include <cuda_runtime.h>
 
@@ -107,10 +108,12 @@ def _record(gpu: GPU, parameters: FragmentationParameters) -> tuple[Measurement,
 
     Besides the traces, return malloc's page size and the memory that was never freed.
     """
-    found, traces = Measurement(), {}
+    found = Measurement()
+    traces = {}
     page = find_rules(gpu, "malloc").page_bytes
     for pattern in parameters.patterns:
-        name, logged = method_name(pattern), LoggedGPU(gpu.backend)
+        name = method_name(pattern)
+        logged = LoggedGPU(gpu.backend)
         with found.step(name):
             _run_pattern(logged, pattern, page, parameters)
             if not logged.trace:
@@ -128,7 +131,8 @@ def play(gpu: GPU, allocator: type[Allocator], rules: Rules, trace: Trace) -> tu
     with gpu.scope(allocator, checked=False) as scope:
         addresses, used = scope.play(trace)
         scope.trim()
-        peak, reserved = max(used), scope.used_memory()
+        peak = max(used)
+        reserved = scope.used_memory()
         allocated = sum(block.size for block in scope.blocks)
         freed = trace.peak_with(trace.sizes) - allocated
         scope.free_all()

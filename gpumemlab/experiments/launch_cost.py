@@ -42,7 +42,8 @@ class LaunchParameters(Parameters):
 
 def _unavoidable(gpu: GPU, found: Measurement) -> None:
     """Go from the GPU's total down to what a process that has run one kernel can allocate."""
-    startup, context = gpu.startup, gpu.startup.context_bytes
+    startup = gpu.startup
+    context = gpu.startup.context_bytes
     total = startup.total_bytes + (startup.driver_reserve_bytes or 0)
     parts = {
         "driver reserve": startup.driver_reserve_bytes,
@@ -60,12 +61,14 @@ def _unavoidable(gpu: GPU, found: Measurement) -> None:
         if context is not None:
             found.findings["every_process_bytes"] = context + launch.first_kernel_bytes
 
-    end, left = "free", gpu.free_memory()
+    end = "free"
+    left = gpu.free_memory()
     with found.step("withheld"):
         gpu.require_fill()
         _, fields = measure_regions(gpu, find_rules(gpu, "malloc").page_bytes)
         parts["withheld"] = fields["withheld_bytes"]
-        end, left = "allocatable", left - fields["withheld_bytes"]
+        end = "allocatable"
+        left = left - fields["withheld_bytes"]
     known = {part: size for part, size in parts.items() if size is not None}
     known |= {"unexplained": total - sum(known.values()) - left, end: left}
     for part, size in known.items():
@@ -85,7 +88,9 @@ def _options(gpu: GPU, parameters: LaunchParameters, found: Measurement) -> None
         if stack > 0:
             found.advice.append("Raise the stack limit only as far as your kernels need.")
 
-    before, batch, workspaces = gpu.free_memory(), parameters.fft_batch, {}
+    before = gpu.free_memory()
+    batch = parameters.fft_batch
+    workspaces = {}
     for length in dict.fromkeys(parameters.fft_lengths):
         part = f"FFT of {batch:,} × {length:,}"
         with found.step(part):
@@ -121,7 +126,8 @@ def measure(session: Session, parameters: LaunchParameters) -> Measurement:
     """
     found = retry_if_disturbed(session, session.run, _measure, parameters, key=_own_costs)
     end = found.rows("waterfall")[-1]
-    total, left = found.findings["card_bytes"], end["size_bytes"]
+    total = found.findings["card_bytes"]
+    left = end["size_bytes"]
     gone = f"{format_size(total - left)} of {format_size(total)} is gone before the first array"
     found.say(f"{gone}, and {format_size(left)} is {end['part']}", "waterfall")
     if each := found.findings["every_process_bytes"]:

@@ -32,7 +32,8 @@ def drops(gpus: dict[int, GPU], size: int) -> list[Row]:
 
 
 def _measure(gpu: GPU, size: int) -> Measurement:
-    found, gpus = Measurement(), {}
+    found = Measurement()
+    gpus = {}
     for device in gpu.device.siblings():
         ordinal = device.ordinal
         uuid = device.uuid or "simulated"
@@ -53,7 +54,8 @@ def measure(session: Session, parameters: MultiParameters) -> Measurement:
     This allocates `size` on each GPU of the machine in turn, and reads free memory on all of them.
     """
     found = session.run(_measure, parameters.size)
-    count, matrix = len(found.rows("devices")), found.rows("matrix")
+    count = len(found.rows("devices"))
+    matrix = found.rows("matrix")
     others = [row for row in matrix if row["seen_on"] != row["allocated_on"]]
     mirrors = [row for row in others if row["drop_bytes"] > parameters.size / 2]
     found.findings = {"independent": not mirrors if others else None, "devices": count}

@@ -70,7 +70,8 @@ def measure(experiment: Experiment, device: object, values: Mapping[str, Any], *
         **options,
     )
 
-    found, began = Measurement(), time.perf_counter()
+    found = Measurement()
+    began = time.perf_counter()
     outcome: dict[str, Any]
     try:
         with session:

@@ -38,9 +38,11 @@ def bar_plot(name: str, table: str, meaning: str, group: str, **bars: str) -> Pl
         series: dict[str, dict[str, float]] = defaultdict(dict)
         measured = rows.filter(bars).dropna(axis="columns", how="all")
         for column in measured:
-            on_axis, in_legend = group, bars[column]
+            on_axis = group
+            in_legend = bars[column]
             if rows.origin.nunique() > 1:
-                on_axis, in_legend = f"{group}, {in_legend}".removesuffix(", "), "{origin}"
+                on_axis = f"{group}, {in_legend}".removesuffix(", ")
+                in_legend = "{origin}"
             for row in rows.to_dict("records"):
                 series[worded(in_legend, row)][worded(on_axis, row)] = row[column]
         grouped_bars(ax, series, SERIES, lambda number: cell(unit, float(number)))

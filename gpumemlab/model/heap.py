@@ -51,9 +51,11 @@ class HeapRules(Schema):
 
     def addresses(self, count: int, block: int) -> list[int]:
         """Where the first blocks of one size lie."""
-        slot, stride = self.slot(block), self.stride(block)
+        slot = self.slot(block)
+        stride = self.stride(block)
         blocks_per_chunk = self.slots_per_chunk * slot // stride
-        chunk_bytes, first = self._chunk(slot), self.chunk_header_bytes + slot
+        chunk_bytes = self._chunk(slot)
+        first = self.chunk_header_bytes + slot
         places = (divmod(number, blocks_per_chunk) for number in range(count))
         return [first + chunk * chunk_bytes + index * stride for chunk, index in places]
 

@@ -48,7 +48,8 @@ class Ranges:
 
     def rounded_out(self, unit: Array, origin: Array = 0) -> Ranges:
         """Widened to whole units, which are counted from `origin`."""
-        below, above = (self.starts - origin) % unit, (origin - self.ends) % unit
+        below = (self.starts - origin) % unit
+        above = (origin - self.ends) % unit
         return replace(self, starts=self.starts - below, sizes=below + self.sizes + above)
 
 
@@ -63,7 +64,8 @@ class Moment:
 
     def stranded_by_block(self) -> Array:
         """Each block's share of the stranded bytes. Two that keep the same gap reserved have half of it each."""
-        starts, ends = self.kept.starts.copy(), self.kept.ends
+        starts = self.kept.starts.copy()
+        ends = self.kept.ends
         middles = (self.blocks.ends[:-1] + self.blocks.starts[1:]) // 2
         ends[:-1] = middles.clip(starts[1:], ends[:-1])  # which leaves an end that is below the next start
         starts[1:] = numpy.maximum(starts[1:], ends[:-1])

@@ -15,7 +15,9 @@ from .sizes import MiB, round_up
 UNLIMITED = 1 << 61
 
 # The driver reserves addresses downwards, 32 MiB at a time, and first tries the unused ends of the newest reservations.
-ALIGNMENT, RESERVATION, ENDS_TRIED = 2 * MiB, 32 * MiB, 32
+ALIGNMENT = 2 * MiB
+RESERVATION = 32 * MiB
+ENDS_TRIED = 32
 RANGE_BYTES = 1 << 44
 
 _entry_numbers = count(1)
@@ -125,7 +127,8 @@ class Segments:
             size += self.remove(start + size)
         below = self.around(start - 1)
         if below is not None:
-            start, size = below, self.remove(below) + size
+            start = below
+            size = self.remove(below) + size
         self.add(start, size)
 
     def unmap(self, start: int, size: int) -> None:
@@ -195,7 +198,8 @@ class Span:
 
     def joined_with_gaps(self) -> Span:
         """One span for this and the gap on either side, which must then be listed again or released."""
-        before, after = self.before, self.after
+        before = self.before
+        after = self.after
         if after and after.entry:
             self.join(after)
         if before and before.entry:

@@ -34,7 +34,8 @@ def pack(
     gaps: Iterable[int] = (),
 ) -> Packed:
     """Allocate (size, count) runs in order. `gaps` are the free blocks that the pool starts with, at no cost."""
-    memory, rules = DeviceMemory([*regions, OVERFLOW_BYTES]), allocators[name]
+    memory = DeviceMemory([*regions, OVERFLOW_BYTES])
+    rules = allocators[name]
     source: Callable[[int, int], object] = memory.take
     if rules.draws_on_malloc:
         source = _Packer(malloc_rules(allocators, name), source).take
@@ -77,13 +78,15 @@ def _blocks_in(gap: int, size: int, unsplit: int) -> int:
 class _Packer:
     def __init__(self, rules: Rules, source: Callable[[int, int], object], gaps: Iterable[int] = ()) -> None:
         """`source(size, count)` gives the pool more segments."""
-        self.rules, self._source = rules, source
+        self.rules = rules
+        self._source = source
         self._straddles, self._shared_max = rules.straddles, rules.shared_max  # a pydantic model is slow to ask
         self._rounded = cache(rules.rounded)
         self._segment = cache(rules.segment)
         self._split_limits = cache(rules.split_limits)
         self.reserved_bytes = 0
-        self._small, self._large = _Gaps(), _Gaps()
+        self._small = _Gaps()
+        self._large = _Gaps()
         self._range_ends: Counter[int] = Counter()  # by the range's page size
         for gap in gaps:
             self._gaps_for(gap).add(gap)

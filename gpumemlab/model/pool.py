@@ -44,7 +44,8 @@ class Pool(ABC):
         rules = self.rules
         key = (stream, private_pool) if rules.caches else (0, 0)
         if key not in self.lists:
-            by_age, private = rules.ties == "oldest", bool(private_pool)
+            by_age = rules.ties == "oldest"
+            private = bool(private_pool)
             small = FreeList(rules.page_bytes, by_age, private)
             self.lists[key] = FreeLists(small, FreeList(rules.large_page, by_age, private))
         return self.lists[key]
@@ -72,7 +73,8 @@ class SegmentPool(Pool):
         super().__init__(rules, memory)
         self._source = malloc or memory
         self._source_addresses: dict[int, int] = {}  # by segment
-        self._caches, self._shared_max = rules.caches, rules.shared_max
+        self._caches = rules.caches
+        self._shared_max = rules.shared_max
         self._split_limits = cache(rules.split_limits)
 
     def take(self, size: int, lists: FreeLists) -> Span:
@@ -169,12 +171,15 @@ class ExpandablePool(SegmentPool):
 
     def _reserve(self, size: int, free_list: FreeList) -> Span:
         """Map the pages that are missing from the lowest run of holes and gaps that is long enough."""
-        holes, page = free_list.holes, free_list.page
+        holes = free_list.holes
+        page = free_list.page
         if not holes:
             holes.add(Span(self.memory.place_above(page), UNLIMITED, free_list))
         for hole in sorted(holes, key=lambda hole: hole.start):
             gap = hole.before if hole.before and hole.before.entry else hole
-            run, end, after = [gap], gap.start + size, gap.after
+            run = [gap]
+            end = gap.start + size
+            after = gap.after
             while after and after.start < end and (after.entry or after in holes):
                 run.append(after)
                 after = after.after
@@ -195,7 +200,8 @@ class ExpandablePool(SegmentPool):
 
     def _trim(self, free_list: FreeList) -> None:
         """Turn each gap's whole pages into a hole."""
-        holes, page = free_list.holes, free_list.page
+        holes = free_list.holes
+        page = free_list.page
         for gap in free_list.gaps(page):
             on_a_boundary = next(iter(holes)).start
             start = gap.start + (on_a_boundary - gap.start) % page
@@ -243,7 +249,8 @@ class RangePool(Pool):
         return block
 
     def give(self, block: Span) -> None:
-        start, end = block.start, block.end
+        start = block.start
+        end = block.end
         gap = block.joined_with_gaps()
         unmapped = self._whole_pages(gap.start, gap.end)
         if unmapped:

@@ -16,7 +16,8 @@ VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"
 ASYNC_BACKEND = "cudaMallocAsync"
 OCTAVES = 16  # of roundup_power2_divisions: one for each power of two from 1 MiB
 LARGE_SEGMENT_MB = 20
-GRANULARITY, PAGE = 512, 2 * MiB
+GRANULARITY = 512
+PAGE = 2 * MiB
 
 TORCH = Rules(
     kind="cache",

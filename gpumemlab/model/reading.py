@@ -19,8 +19,10 @@ from .errors import InputError
 from .sizes import MiB, format_size, split_list
 
 CHUNK_BYTES = MiB
-MAX_YAML_BYTES, MAX_YAML_ITEMS = 32 * MiB, 1_000_000
-HEADER_LINES, LONGEST_HEADER = 100, 10_000
+MAX_YAML_BYTES = 32 * MiB
+MAX_YAML_ITEMS = 1_000_000
+HEADER_LINES = 100
+LONGEST_HEADER = 10_000
 SEPARATORS = ",;\t| "
 
 
@@ -109,7 +111,8 @@ def find_header(text: str, is_header: Callable[[list[str]], bool]) -> tuple[int,
 # YAML
 
 # Inside [] and {}, YAML would read 4,096 as two things. So it never sees a comma that stands between two digits.
-_COMMA_IN_NUMBER, _HIDDEN_COMMA = re.compile(r",(?<=\d,)(?=\d)"), "\ue02c"
+_COMMA_IN_NUMBER = re.compile(r",(?<=\d,)(?=\d)")
+_HIDDEN_COMMA = "\ue02c"
 _LIST_ITEM = re.compile(r"^ *- ", re.MULTILINE)
 _HINTS = {"\t": "indent with spaces, not tabs", "\xa0": "it has no-break spaces", "```": "remove the ``` lines"}
 
@@ -144,7 +147,8 @@ class _Loader(Composer, yaml.CSafeLoader):
             raise _error_at(node, error) from None
 
     def keys_and_values(self, node: yaml.MappingNode) -> dict[str, Any]:
-        pairs, seen = list(node.value), set()
+        pairs = list(node.value)
+        seen = set()
         mapping = self.construct_mapping(node)  # which adds the pairs that `<<` brings in
         for key, value in pairs:
             if key.value in seen:

@@ -159,7 +159,8 @@ class _Player:
         return True
 
     def _play_until(self, end: int) -> None:
-        trace, played = self.trace, self.played
+        trace = self.trace
+        played = self.played
         start = len(played.used)
         for allocates, number in zip(trace.allocates[start:end], trace.blocks[start:end], strict=True):
             if not allocates:

@@ -17,16 +17,19 @@ def largest(
     With a `precision`, such as 0.01, the first stride is that share of `guess`, and it stops that near a failure.
     """
     last = limit // step
-    good, bad = 0, last + 1
+    good = 0
+    bad = last + 1
     n = max(1, min(guess, limit) // step)
     stride = max(1, int(precision * n))
     near_enough = 1.0
     while bad - good > near_enough:
         if passes(n * step):
-            good, n = n, min(n + stride, last)
+            good = n
+            n = min(n + stride, last)
         else:
             near_enough = max(1, precision * n)
-            bad, n = n, n - stride
+            bad = n
+            n = n - stride
         stride *= 2
         if not good < n < bad:
             n = (good + bad) // 2

@@ -151,7 +151,9 @@ class Trace:
 
 def random_trace(seed: int, events: int, largest: int, budget: int, smallest: int = 1) -> Trace:
     """Log-uniform sizes, freed in random order, with at most `budget` bytes requested at once."""
-    draw, trace, requested = random.Random(seed), Trace(), 0
+    draw = random.Random(seed)
+    trace = Trace()
+    requested = 0
     unfreed: list[int] = []
     for _ in range(events):
         size = int(math.exp(draw.uniform(math.log(smallest), math.log(largest))))

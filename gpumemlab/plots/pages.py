@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 # In their order within a page.
 COLOURS = {"allocated": ALLOCATED, "stranded": STRANDED, "cached": YELLOW, "not reserved": RETURNED}
 MOST_SPARSE = 4  # pages that are drawn, for each that is reserved at the peak
-STRIP_EVENTS, STRIP_TILES = 48, 64
+STRIP_EVENTS = 48
+STRIP_TILES = 64
 HEIGHTS = numpy.linspace(0.02, 0.98, 25)  # within a tile of a strip, one for each row of pixels
 HALF_SIDE = 0.46  # of a strip, in a cell of 1 by 1
 
@@ -52,7 +53,9 @@ class PageMap:
     """A layout in pages. Each page that is ever reserved has one number, in address order."""
 
     def __init__(self, layout: Layout, page_bytes: int, events: int, peak_bytes: int = 0) -> None:
-        self.layout, self.page_bytes, self.events = layout, page_bytes, events
+        self.layout = layout
+        self.page_bytes = page_bytes
+        self.events = events
         by_address = layout.segments[layout.segments.starts.argsort()]
         self._ever_reserved = Coverage(by_address.rounded_out(page_bytes))
         self.count = self._ever_reserved.total // page_bytes
@@ -94,7 +97,8 @@ def measured_maps(blocks: DataFrame, outcome: DataFrame) -> dict[tuple[str, str]
     groups = blocks.fillna(0).groupby(["allocator", "pattern"])  # what was not measured adds nothing
     maps = {}
     for row in outcome.to_dict("records"):
-        key, page = (row["allocator"], row["pattern"]), row["page_bytes"]
+        key = (row["allocator"], row["pattern"])
+        page = row["page_bytes"]
         columns = ["offset_bytes", "size_bytes", "born", "died", "taken_bytes"]
         *placed, taken = groups.get_group(key)[columns].to_numpy(numpy.int64).T
         ranges = Ranges(*placed)
@@ -139,7 +143,8 @@ def draw_maps(maps: Mapping[tuple[str, str], PageMap], ax: Axes, title: str) -> 
     palette = to_rgba_array(list(COLOURS.values()))
     rows, columns = (list(dict.fromkeys(names)) for names in zip(*maps, strict=True))
     for (row, column), pages in maps.items():
-        x, y = columns.index(column), rows.index(row)
+        x = columns.index(column)
+        y = rows.index(row)
         ax.imshow(
             palette[_strip(pages)],
             extent=(x - HALF_SIDE, x + HALF_SIDE, y - HALF_SIDE, y + HALF_SIDE),

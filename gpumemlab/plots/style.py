@@ -13,7 +13,8 @@ from PIL import Image
 from .marks import HEIGHT, alt_text
 from .markup import Html, image
 
-WIDTH, DPI = 8, 110
+WIDTH = 8
+DPI = 110
 SOURCE_COLUMNS = 110
 
 

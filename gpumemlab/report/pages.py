@@ -18,7 +18,8 @@ from .gpus import Gpu, joint_name
 from .public import NOTEBOOK
 from .studies import Run, Study, finding_name
 
-INDEX, STANDALONE = "index.html", "standalone.html"
+INDEX = "index.html"
+STANDALONE = "standalone.html"
 LEADING = ("allocation-sweep", "fragmentation")  # the front page opens with these, and overlays their GPUs
 PROFILE_PARTS = {
     "allocators": "the allocators",

@@ -71,7 +71,8 @@ class Pair:
         runs = [run for study in studies for run in study.best]
         on_both = {label for label, sides in Counter(map(_label, runs)).items() if sides > 1}
         blank = on_both & {_label(run) for run in runs if not run.good_repeats}  # on either side
-        in_a, in_b = _figures(a, runs, blank), _figures(b, runs, blank)
+        in_a = _figures(a, runs, blank)
+        in_b = _figures(b, runs, blank)
 
         compared = [name for name in in_a if name in in_b]
         free_moved = abs(a.profile.free_bytes - b.profile.free_bytes) if a.profile and b.profile else 0
@@ -81,7 +82,8 @@ class Pair:
             if not _agree(in_a[name], in_b[name], _allowed(name, free_moved))
         ]
 
-        only_a, only_b = in_a.keys() - in_b.keys(), in_b.keys() - in_a.keys()
+        only_a = in_a.keys() - in_b.keys()
+        only_b = in_b.keys() - in_a.keys()
         telling = len(set(compared) - BASICS) - len(blank)
         fewer_left, more_left = sorted([len(only_a), len(only_b)])
         covers_smaller_side = telling >= max(1, fewer_left)
@@ -108,7 +110,8 @@ class Pair:
 
 def _identity_notes(a: Gpu, b: Gpu) -> Iterator[str]:
     for name in "name", "origin", "driver":
-        of_a, of_b = getattr(a.profile, name, None), getattr(b.profile, name, None)
+        of_a = getattr(a.profile, name, None)
+        of_b = getattr(b.profile, name, None)
         if of_a and of_b and of_a != of_b:
             yield f"Not drift: {name} is {of_a} in A and {of_b} in B."
 

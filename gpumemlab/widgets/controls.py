@@ -76,7 +76,8 @@ class SliderBox(Line):
     """A slider, and a box for an exact value. Each follows the other."""
 
     def __init__(self, scale: Scale, changed: Callable[[], None]) -> None:
-        self._scale, self._changed = scale, changed
+        self._scale = scale
+        self._changed = changed
         self.slider = widgets.IntSlider(max=len(scale.stops) - 1, readout=False, **labelled(scale.name))
         self.box = widgets.Text(continuous_update=False, tooltip=scale.name, layout={"width": "11em"})
         self.error = Remark()
@@ -86,7 +87,8 @@ class SliderBox(Line):
         self.box.observe(self._typed, "value")
 
     def _set(self, value: int) -> None:
-        self.value, self._position = value, bisect_right(self._scale.stops, value) - 1
+        self.value = value
+        self._position = bisect_right(self._scale.stops, value) - 1
         self.slider.value = self._position
         self.box.value = exact_size(value) if self._scale.is_size else f"{value:,}"
 
@@ -109,7 +111,8 @@ class Sliders(widgets.VBox):
     """A view of some numbers, which is drawn again whenever one of them changes."""
 
     def __init__(self, view: Callable[..., Html], scales: list[Scale]) -> None:
-        self._view, self.face = view, widgets.HTML()
+        self._view = view
+        self.face = widgets.HTML()
         self.amounts = [SliderBox(scale, self._draw) for scale in scales]
         super().__init__([*self.amounts, self.face])
         self._draw()

@@ -43,8 +43,10 @@ def explore(
 
 class Explorer(widgets.VBox):
     def __init__(self, experiment: Experiment, devices: list[str], values: dict[str, Any], out: str) -> None:
-        self._experiment, self._out = experiment, out
-        self._cancelled, self._busy = threading.Event(), False
+        self._experiment = experiment
+        self._out = out
+        self._cancelled = threading.Event()
+        self._busy = False
         self.runs: dict[str, Result] = {}  # by their labels
 
         self.form = Form(experiment, devices, values, self._enable_buttons)
@@ -54,8 +56,10 @@ class Explorer(widgets.VBox):
         self.run.on_click(self._start)
         self.cancel.on_click(lambda button: self._cancelled.set())
         self.save.on_click(self._save)
-        self.progress, self.status = widgets.FloatProgress(max=1, layout={"width": "8em"}), Remark()
-        self.saved, self.result = widgets.HTML(), widgets.HTML()
+        self.progress = widgets.FloatProgress(max=1, layout={"width": "8em"})
+        self.status = Remark()
+        self.saved = widgets.HTML()
+        self.result = widgets.HTML()
 
         heading = widgets.HTML(markup.render("widgets/heading", text=experiment.question))
         buttons = Line(self.run, self.cancel, self.save, self.progress, self.status)

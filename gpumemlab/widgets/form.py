@@ -63,10 +63,12 @@ class Form(widgets.VBox):
         start = experiment.parse({name: given.get(name) for name in self._schema.model_fields})
         self._own = own_code(start)
         self.controls: dict[str, Any] = {"device": widgets.Dropdown(options=devices, **labelled("device"))}
-        texts, values = typed(start), start.model_dump()
+        texts = typed(start)
+        values = start.model_dump()
         common_ones_last = sorted(values, key=lambda name: name in Parameters.model_fields)
         for name in common_ones_last:
-            value, look = values[name], labelled(name)
+            value = values[name]
+            look = labelled(name)
             if name == "allocators":
                 self.controls[name] = widgets.SelectMultiple(options=value, value=value, rows=len(ALLOCATORS), **look)
             elif isinstance(value, bool):
@@ -89,14 +91,17 @@ class Form(widgets.VBox):
         self.device = gpu.spec if gpu.simulated else f"cuda:{gpu.ordinal}"
         self.messages["device"].say(gpu.note or f"{'simulated' if gpu.simulated else 'real'}: {gpu.name}")
         if control := self.controls.get("allocators"):
-            chosen, own = control.value, self._own.keys() & control.options
+            chosen = control.value
+            own = self._own.keys() & control.options
             control.options = list(dict.fromkeys([*gpu.allocators(), *own, *chosen]))
             control.value = chosen
 
     def _read(self, change: object = None) -> None:
-        fields, values = self._schema.model_fields, {}
+        fields = self._schema.model_fields
+        values = {}
         for name, field in fields.items():
-            value, message = self.controls[name].value, self.messages[name]
+            value = self.controls[name].value
+            message = self.messages[name]
             try:
                 if isinstance(field.default, list):
                     value = [self._own.get(item, item) for item in as_list(value)]

@@ -61,7 +61,8 @@ class PageSource:
 
 def sources_of(result: Result, allocator: str | None) -> list[PageSource]:
     """Make a source of each pattern with an allocator, or with every allocator if that one was not measured."""
-    record, tables = result.record, result.tables
+    record = result.record
+    tables = result.tables
     if record.experiment != "fragmentation" or "blocks" not in tables:
         raise InputError(f"this result of {record.experiment} has no pages: give fragmentation's, or a trace")
     outcome = tables["outcome"]
@@ -93,7 +94,8 @@ class PageView(Answer):
     """What a map says after one event."""
 
     def __init__(self, source: PageSource, event: int) -> None:
-        self.source, self.event = source, event
+        self.source = source
+        self.event = event
         self.moment = moment = source.pages.layout.after(event)
         self.parts = parts(moment)
         self.blocks = source.blocks.iloc[moment.numbers].assign(stranded_bytes=moment.stranded_by_block())
@@ -116,7 +118,8 @@ class PageView(Answer):
 
     def page(self, number: int) -> Table:
         """List the blocks that keep one page reserved."""
-        numbers, kept = self.source.pages.numbers, self.moment.kept
+        numbers = self.source.pages.numbers
+        kept = self.moment.kept
         keeps_the_page = (numbers(kept.starts) <= number) & (number <= numbers(kept.ends - 1))
         rows = self.blocks[keeps_the_page].to_dict("records")
         if not rows:

@@ -78,7 +78,8 @@ def what_if_plan(
 
 
 def request_view(gpu: Profile, size: int, count: int) -> Html:
-    requested, regions = size * count, gpu.regions()
+    requested = size * count
+    regions = gpu.regions()
     request = f"A request for {counted(count, 'block')} of {exact_size(size)} is {_with_bytes(requested)}."
     pieces = [markup.paragraphs([f"{request} Its predicted cost on {gpu.name}:"])]
     packings = {name: pack(gpu.allocators, name, regions, [(size, count)]) for name in gpu.allocators}
@@ -103,14 +104,16 @@ def _why_not(regions: list[int], requested: int, cost: int) -> str:
 
 
 def heap_view(gpu: Profile, threads: int, block_size: int) -> Html:
-    rules, requested = gpu.heap_rules(), threads * block_size
+    rules = gpu.heap_rules()
+    requested = threads * block_size
     failed = max(0, threads - rules.capacity(rules.default_bytes, block_size))
     at_default = (
         f"Of {counted(threads, 'thread')} with {exact_size(block_size)} each, "
         f"{failed:,} would fail at the default heap limit on {gpu.name}."
     )
     limit = rules.minimum_limit(threads, block_size)
-    cost, available = gpu.heap_cost(limit), max(gpu.regions()) - rules.module_bytes
+    cost = gpu.heap_cost(limit)
+    available = max(gpu.regions()) - rules.module_bytes
     if cost > available:
         verdict = f"Their heap does not fit: it needs more than the {_with_bytes(available)} that can be allocated."
         return markup.paragraphs([at_default, verdict, "Allocate fewer or smaller blocks at once."])

@@ -36,8 +36,11 @@ class Plan(Answer):
     def __init__(self, pricing: Pricing, n: int | None, shown_n: int, overhead_bytes: int) -> None:
         self.pricing, self.n, self.shown_n, self.overhead_bytes = pricing, n, shown_n, overhead_bytes
         memory = pricing.memory
-        self.spec, self.allocator = memory.spec, memory.spec.allocator
-        self.target, self.profile, self.notes = memory.gpu, memory.profile, memory.notes
+        self.spec = memory.spec
+        self.allocator = memory.spec.allocator
+        self.target = memory.gpu
+        self.profile = memory.profile
+        self.notes = memory.notes
         self.available_bytes = memory.available_bytes
         self._requests = pricing.requests(shown_n)
         self.costs = memory.limit_costs + pricing.packed(shown_n).costs  # the drops in free memory
@@ -107,10 +110,12 @@ class Plan(Answer):
             raise InputError("this process has a CUDA context, so a worker's would not fit beside it: use allocate()")
         require_few(self._requests)
         packed = self.pricing.packed  # and not `fits`, as a worker's pool has no limit
-        next_n, allocator = self.shown_n + self.spec.multiple_of, self._worker_allocator()
+        next_n = self.shown_n + self.spec.multiple_of
+        allocator = self._worker_allocator()
         with Session(self.target, allow_fill=allow_fill, processes=2, allocators=[allocator]) as session:
             attempt = partial(session.run, allocates, allocator, self.spec.limits)
-            allocated, next_allocated = attempt(self._requests), None
+            allocated = attempt(self._requests)
+            next_allocated = None
             if self.n and not self.spec.reserve and not packed(next_n).fits:
                 next_allocated = attempt(self.pricing.requests(next_n))
         as_predicted = allocated == packed(self.shown_n).fits and not next_allocated
@@ -141,7 +146,8 @@ class Plan(Answer):
         where = f"on {self.target.name} with {self.allocator}"
         if not self.fits:
             return f"{subject} does not fit {where}, by {exact_size(self.short_bytes)}: {self.reason}."
-        cost, left = format_size(self.cost_bytes), format_size(self.left_bytes)
+        cost = format_size(self.cost_bytes)
+        left = format_size(self.left_bytes)
         return f"{subject} fits {where}: it costs {cost} and leaves {left}."
 
     def verdict(self) -> list[str]:
@@ -194,9 +200,11 @@ class Plan(Answer):
 
 def _side_by_side(requests: list[Request]) -> tuple[Request, list[tuple[Request, int, int]]]:
     """One request that holds all the buffers and so wastes no page tails, and each buffer's offset and stride in it."""
-    places, end = [], 0
+    places = []
+    end = 0
     for request in requests:
-        start, stride = round_up(end, request.alignment), round_up(request.size, request.alignment)
+        start = round_up(end, request.alignment)
+        stride = round_up(request.size, request.alignment)
         places.append((request, start, stride))
         end = start + stride * request.copies
     return Request("flat", end, 1, max(request.alignment for request in requests)), places

@@ -22,7 +22,8 @@ CUPY_VARIABLE = "CUPY_GPU_MEMORY_LIMIT"
 
 class Memory:
     def __init__(self, gpu: DeviceInfo, profile: Profile, spec: PlanFile) -> None:
-        self.gpu, self.spec = gpu, spec
+        self.gpu = gpu
+        self.spec = spec
         self.profile = profile  # with the allocator's rules as this process's settings make them
         self.pool_headroom_bytes = MAX_BYTES  # how much more the pool may take
         self.gaps: list[int] = []  # the pool's cached blocks in segments that it cannot give back
@@ -47,13 +48,16 @@ class Memory:
             allocators = with_pytorch(self.profile.allocators, settings)
             self.profile = self.profile.model_copy(update={"allocators": allocators})
             self.notes.append(f"This process's allocator settings are counted: {settings.text}.")
-        limit, reserved = _limit_before_use(gpu, library, self.profile.total_bytes), 0
+        limit = _limit_before_use(gpu, library, self.profile.total_bytes)
+        reserved = 0
         for pool in each_pool(None if gpu.simulated else gpu.ordinal):
             if pool.library == library:
                 # The cache is emptied, not just counted: a small buffer could split a segment that a large one needs.
                 before = pool.reserved_bytes()
                 pool.trim()
-                limit, reserved, self.gaps = pool.limit_bytes(), pool.reserved_bytes(), pool.gaps()
+                limit = pool.limit_bytes()
+                reserved = pool.reserved_bytes()
+                self.gaps = pool.gaps()
                 self.notes.append(
                     f"Of {pool.name}'s cache, {format_size(before - reserved)} was given back, "
                     f"and {format_size(sum(self.gaps))} of gaps between arrays is counted."
@@ -81,7 +85,8 @@ def _limit_before_use(gpu: DeviceInfo, library: str, total_bytes: int) -> int | 
     if library == "torch":
         others = dict(setting.split(":", 1) for setting in torch_settings().others)
         return int(float(others.get("per_process_memory_fraction", 0)) * total_bytes)
-    text, cupy = os.environ.get(CUPY_VARIABLE) or "0", sys.modules.get("cupy")
+    text = os.environ.get(CUPY_VARIABLE) or "0"
+    cupy = sys.modules.get("cupy")
     try:
         if text.endswith("%"):  # CuPy would make a context to work this out
             return int(float(text.removesuffix("%")) / 100 * total_bytes)

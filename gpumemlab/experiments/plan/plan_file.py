@@ -132,7 +132,8 @@ class Demand:
         sizes = self._function(n)
         keys: Iterable[str | int] = count(1)
         if isinstance(sizes, Mapping):
-            keys, sizes = map(str, sizes), sizes.values()
+            keys = map(str, sizes)
+            sizes = sizes.values()
         if isinstance(sizes, str) or not isinstance(sizes, Iterable):
             sizes = [sizes]
         sizes = _few_enough(list(islice(sizes, MAX_BUFFERS + 1)))

@@ -42,7 +42,8 @@ def plan(source: Source | Demand, device: object = "auto", gpu_memory: int | str
     if not allocator.may_fill and not gpu.simulated:
         raise InputError(f"allocator: {allocator.name} memory is never sized to fill a real GPU, which it can hang")
     rules = profile(gpu, allocator.name, heap=bool(demand.spec.heap))
-    workspace, overhead_bytes = partial(_fft_workspace, gpu, rules), 0
+    workspace = partial(_fft_workspace, gpu, rules)
+    overhead_bytes = 0
     if gpu_memory is not None:
         taken = overhead(rules)  # the plan's reserve is for the libraries
         more = taken.available(gpu_memory) - sum(rules.regions())
@@ -73,7 +74,8 @@ def solve(demand: Demand, memory: Memory, workspace: Workspace) -> tuple[Pricing
     pricing = measured_at(FIRST_FFT_N)
     n = pricing.largest_n() if demand.grows else None
     if n and demand.spec.ffts_grow:
-        n, step = measured_at(n).largest_n(), demand.spec.multiple_of
+        n = measured_at(n).largest_n()
+        step = demand.spec.multiple_of
         while not (pricing := measured_at(n)).fits(n) and n:
             n = n * 99 // 100 // step * step
     return pricing, n

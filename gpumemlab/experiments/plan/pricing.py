@@ -35,7 +35,8 @@ class Pricing:
 
     def largest_n(self) -> int:
         """The largest multiple of `multiple_of` that fits, or 0."""
-        step, usable = self.memory.spec.multiple_of, sum(self.memory.regions)
+        step = self.memory.spec.multiple_of
+        usable = sum(self.memory.regions)
         first_size = sum(request.size * request.copies for request in self.requests(step))
         guess = step * min(MAX_GROWTH, 1 + usable // (1 + first_size))
         # Packing is slow and costs are nearly linear, so lines from the first size lead close to the answer.

@@ -53,7 +53,8 @@ CAUSES = {
     "streams": Cause("streams and events", "reuse a few"),
     "unexplained": Cause("unexplained", ""),
 }
-LARGE_BYTES, LARGE_SHARE = 128 * MiB, 0.1
+LARGE_BYTES = 128 * MiB
+LARGE_SHARE = 0.1
 NOT_MEASURED = "NVML has no figure for this process alone, as on MIG or WSL, under MPS, or in some containers."
 
 

@@ -123,7 +123,8 @@ class Analysis(Wording):
         return figures | {"leaks": list(map(asdict, self.leaks)), "events": len(self.trace)} | super().to_dict()
 
     def plot(self) -> Picture:
-        title, origin = f"{self.name}: {self.outcome}", f"{self.origin.capitalize()}: {self.gpu}"
+        title = f"{self.name}: {self.outcome}"
+        origin = f"{self.origin.capitalize()}: {self.gpu}"
         return plot_timeline(self.source, title, origin, self.used, self.failure[0].event if self.failure else None)
 
     def save_page(self, path: str | Path) -> None:

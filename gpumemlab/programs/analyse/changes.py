@@ -16,7 +16,9 @@ from ...model.trace import Trace
 from .kinds import ACTIVATIONS, FORWARD, GRADIENTS, OPTIMIZER_TEMPORARIES, STATE, TEMPORARIES, WEIGHTS, backward_passes
 from .sources import Source
 
-CHECKPOINTING, ACCUMULATION, FUSED = "checkpointing", "gradient-accumulation", "fused-optimizer"
+CHECKPOINTING = "checkpointing"
+ACCUMULATION = "gradient-accumulation"
+FUSED = "fused-optimizer"
 
 MOMENT = 0.25  # of the time between two events
 FEW_ACTIVATIONS_SHARE = 0.02  # of the peak
@@ -92,7 +94,8 @@ def _accumulated(blocks: DataFrame) -> DataFrame:
 
 def _autocast_copies(blocks: DataFrame) -> list[int]:
     """The numbers of the half-size copies of weights that autocast makes, which do not shrink with the batch."""
-    forward, weights = _forward(blocks), blocks[blocks.kind == WEIGHTS]
+    forward = _forward(blocks)
+    weights = blocks[blocks.kind == WEIGHTS]
     weights_of_twice_its_size = (2 * forward.bytes).map(weights.bytes.value_counts())
     earlier_of_its_size = forward.groupby(["cycle", "bytes"]).cumcount()
     copies = forward[earlier_of_its_size < weights_of_twice_its_size]
@@ -105,7 +108,8 @@ def _checkpointed(blocks: DataFrame, source: Source) -> DataFrame | None:
 
     None where no layer is found, so that the saving cannot be told.
     """
-    died, recomputed = blocks.died.copy(), []
+    died = blocks.died.copy()
+    recomputed = []
     for _, forward in _forward(blocks).groupby("cycle"):
         marked = _with_compiled_paths(forward) if blocks.is_compiled.any() else forward
         layers = list(_layers(list(marked.itertuples()), 0, forward.saved_bytes.sum() / 2))

@@ -38,7 +38,8 @@ class Difference(Answer):
         return _changes(_bytes_by_line(self.a), _bytes_by_line(self.b))
 
     def verdict(self) -> list[str]:
-        a, b = self.a.peak_bytes, self.b.peak_bytes
+        a = self.a.peak_bytes
+        b = self.b.peak_bytes
         return [
             f"B ({self.b.name}) allocates {format_size(b)}, and A ({self.a.name}) {format_size(a)}: "
             f"a change of {format_size(b - a)}."

@@ -104,7 +104,8 @@ class Diagnosis(Prediction):
     def _figures(self, request: FailedAllocation, used: Array, free: int | None) -> Figures:
         """`used` is what was reserved after each event."""
         segment = self.rules.segment(self.rules.rounded(request.size))
-        allocated, reserved = _before(self.requested, request), _before(used, request)
+        allocated = _before(self.requested, request)
+        reserved = _before(used, request)
         return Figures(request.size, segment, free=free, allocated=allocated, reserved=max(reserved, allocated))
 
     def _recorded_figures(self, failure: FailedAllocation) -> Figures:
@@ -133,7 +134,8 @@ class Diagnosis(Prediction):
     @cached_property
     def failure(self) -> tuple[FailedAllocation, Verdict] | None:
         """The allocation to explain: the last that failed, or one that would fail in the memory that is asked about."""
-        misfit, available = self.misfit, self.room_bytes
+        misfit = self.misfit
+        available = self.room_bytes
         if self.failures:
             last = self.failures[-1]
             replay_says_more = misfit and (self.has_budget or last.free_bytes is None)

@@ -19,7 +19,9 @@ UNUSUAL = 4  # times the median
 NO_STEPS = numpy.array([], int)
 
 # Less than both of these in a step is bookkeeping, such as a list of losses, until many steps add up.
-SMALLEST_LEAK_BYTES, SMALLEST_LEAK_SHARE, MANY_STEPS = 64 * KiB, 0.001, 100
+SMALLEST_LEAK_BYTES = 64 * KiB
+SMALLEST_LEAK_SHARE = 0.001
+MANY_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,8 @@ def loop_steps(blocks: DataFrame, caller: str) -> Array:
     turns["length"] = turns.groupby(caller).number.diff()  # in allocations, since the caller's last turn
 
     callers = turns.groupby(caller)
-    counts, lengths = callers.size(), callers.length
+    counts = callers.size()
+    lengths = callers.length
     has_like_turns = (lengths.nunique() <= counts / 2) & (lengths.max() <= UNUSUAL * lengths.median())
     spans_most = lengths.sum() >= len(blocks) / 2
     # A model's layers are a loop too. Only an operation that runs as seldom as any, and far less than some, is in none.

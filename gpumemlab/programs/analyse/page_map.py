@@ -41,7 +41,8 @@ def source_of(job: Analysis) -> PageSource:
             for row in job.waste_after(event).by_line()
         ]
 
-    notes, last = list(job.assumptions), len(job.trace) - 1
+    notes = list(job.assumptions)
+    last = len(job.trace) - 1
     first_event = last if job.requested[last] and not job.snapshot else job.peak_event
     if job.failure:
         failed = job.failure[0]

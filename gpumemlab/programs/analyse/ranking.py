@@ -51,7 +51,8 @@ def rank(job: Diagnosis) -> Ranking:
     if job.allocator != "torch" or job.doubt:
         return Ranking([], [], "", Table([]), [])
     chosen = _near_peak(job)
-    settings, changes = _settings(job, chosen), _changes(job, chosen)
+    settings = _settings(job, chosen)
+    changes = _changes(job, chosen)
     best_setting = min(settings, key=lambda row: row["least_bytes"] * MARGINS.get(row["name"], 1))
     paste = f"export {VARIABLE}={shlex.quote(best_setting['text'])}" if best_setting["text"] else f"unset {VARIABLE}"
 
@@ -69,7 +70,8 @@ def rank(job: Diagnosis) -> Ranking:
         makes_it_fit = available and row["least_bytes"] <= available < minimum_now
         return makes_it_fit or row["least_bytes"] <= (1 - WORTHWHILE) * minimum_now
 
-    rows, useless = [], []
+    rows = []
+    useless = []
     for row in _best_first([*changes, best_setting]):
         name, code = CHANGES.get(row["name"], (row["name"], paste))
         if not helps(row):

@@ -219,7 +219,8 @@ def is_recording(given: Any) -> bool:
 
 
 def from_snapshot(content: Any, name: str = "the snapshot") -> list[Source]:
-    sources, snapshots = [], parse_snapshots(content, name)
+    sources = []
+    snapshots = parse_snapshots(content, name)
     for snapshot in snapshots:
         idle = not snapshot.has_history and any(other.has_history for other in snapshots)
         source = Source(snapshot.trace, name, snapshot.gpu, snapshot, idle=idle)

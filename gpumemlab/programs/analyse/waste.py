@@ -13,7 +13,8 @@ from ...plots.answer import Row
 from .sources import Source, totals
 
 # One flat block is worth proposing if it saves this much, and this share of what its blocks cost.
-SMALLEST_SAVING_BYTES, SMALLEST_SAVING_SHARE = MiB, 0.05
+SMALLEST_SAVING_BYTES = MiB
+SMALLEST_SAVING_SHARE = 0.05
 
 
 class Waste:
@@ -38,7 +39,8 @@ class Waste:
         self.parts["pool_cache"] = reserved - sum(self.parts.values())
 
         self._blocks = source.blocks.iloc[moment.numbers].assign(wasted_bytes=stranded, pinned_bytes=gaps.clip(0))
-        self._has_lines, self._rules = source.has_lines, rules
+        self._has_lines = source.has_lines
+        self._rules = rules
 
     def by_size(self) -> list[Row]:
         return [row for row in totals(self._blocks, "bytes", "wasted_bytes") if row["wasted_bytes"]]

@@ -99,13 +99,16 @@ def explain_text(log: str, file: str = "") -> Explanation:
     errors = [failure for failure in failures if not failure.form.warning]
     *earlier, last = errors or failures[-1:]
     verdict = _judge(last)
-    form, cause = last.form, verdict.cause
+    form = last.form
+    cause = verdict.cause
     advice = advice_for(form.library, text)
 
     if form.fix and cause != "bad-size":
-        steps, experiment = [form.fix], None
+        steps = [form.fix]
+        experiment = None
     elif cause == "unknown":
-        steps, experiment = _checks(last, advice), advice["experiment"]
+        steps = _checks(last, advice)
+        experiment = advice["experiment"]
     else:
         steps = list(dict.fromkeys(advice[each] for each in (cause, *verdict.also)))
         experiment = EXPERIMENTS.get(cause)
@@ -150,7 +153,9 @@ def _no_error(advice: dict[str, str], file: str) -> Explanation:
 
 def _judge(failure: Failure) -> Verdict:
     """A wording that proves a cause counts before the figures, unless the size is impossible."""
-    form, sizes, figures = failure.form, failure.figures, figures_of(failure)
+    form = failure.form
+    sizes = failure.figures
+    figures = figures_of(failure)
     request = sizes.get("request", 0)
     verdict = find_cause(figures)
     possible_in_ram = form.cause == "host-memory" and 0 <= request < IMPOSSIBLE_HOST_BYTES

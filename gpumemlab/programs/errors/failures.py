@@ -116,7 +116,8 @@ def _matches(form: Form, opening: str, log: Log) -> Iterator[Failure]:
 
 def _read_details(mention: Failure, log: Log) -> None:
     """They stop at the next message of the form, so that a cut one does not borrow its figures."""
-    start, stop = mention.end, mention.end + REACH
+    start = mention.end
+    stop = mention.end + REACH
     for opening in mention.form.openings:
         if following := pattern(opening).search(log.text, start, stop):
             stop = following.start()
@@ -131,7 +132,8 @@ def _read_details(mention: Failure, log: Log) -> None:
 
 def _line_of(mention: Failure, log: Log) -> str:
     """With the next line, if this one breaks off before its size."""
-    first, last = log.line_number(mention.start), log.line_number(mention.end - 1)
+    first = log.line_number(mention.start)
+    last = log.line_number(mention.end - 1)
     line = " ".join(log.lines[first : last + 1])[-LONGEST_LINE:]
     following = log.lines[last + 1][:LONGEST_LINE]
     return f"{line} {following}" if _BREAKS_OFF.search(f"{line}\n{following}") else line

@@ -18,9 +18,12 @@ from .scaling import Scaling
 Snapshots = Mapping[Any, Any] | Iterable[tuple[Any, Any]]  # by batch size
 
 # Each margin covers the largest overestimate that the recorded jobs show in its case.
-USUAL_MARGIN, ROUGH_MARGIN, MARGIN_OF_UNMATCHED = 0.03, 0.16, 0.125
+USUAL_MARGIN = 0.03
+ROUGH_MARGIN = 0.16
+MARGIN_OF_UNMATCHED = 0.125
 # Two snapshots are of one job if most of each pairs off with the other, or all of the shorter one does.
-MOSTLY, WHOLLY = 0.75, 0.95
+MOSTLY = 0.75
+WHOLLY = 0.95
 NEXT_TO_NOTHING, FIXED_TOLERANCE = 0.001, 0.1  # shares of all the bytes, and of those that do not grow
 
 
@@ -95,7 +98,8 @@ def batch_size(
 
     traces = {small_batch: scaling.other.trace, large_batch: scaling.source.trace}
     if doubt := _doubt(larges):
-        n, headline = None, f"Cannot tell which batch size runs: {doubt}."
+        n = None
+        headline = f"Cannot tell which batch size runs: {doubt}."
     elif n := search():
         headline = f"A batch of {n:,} is predicted to run, with a margin of {margin:.0%}, {where}."
         if any(source.leaks for source in larges):

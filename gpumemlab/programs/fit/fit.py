@@ -70,7 +70,9 @@ def fit(
     The job's training is undone, and any other exception passes through. With `from_`, two batch sizes and their
     PyTorch snapshots, no job is run: n is predicted for `gpu_memory`, `capacity` or `device`, under `settings`.
     """
-    start, most, step = parse_count(start), parse_count(most), parse_count(multiple_of)
+    start = parse_count(start)
+    most = parse_count(most)
+    step = parse_count(multiple_of)
     if not 1 <= start <= most or not 1 <= step <= most:
         raise InputError(f"start ({start}) and multiple_of ({step}) must lie between 1 and most ({most})")
     if from_ is not None and job is None:

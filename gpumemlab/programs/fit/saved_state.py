@@ -30,12 +30,15 @@ class SavedTensor:
 
     def __init__(self, tensor: Any) -> None:
         self._torch = sys.modules["torch"]
-        self._device, self._values = tensor.device, tensor.data.to("cpu", copy=True)
+        self._device = tensor.device
+        self._values = tensor.data.to("cpu", copy=True)
         self.alive = self._torch.utils.weak.TensorWeakRef(tensor)
 
     def restore(self) -> Any:
         """Return the tensor with its old values. One that is still alive keeps its address, as CUDA graphs need."""
-        torch, tensor, values = self._torch, self.alive(), self._values
+        torch = self._torch
+        tensor = self.alive()
+        values = self._values
         if tensor is None:
             tensor = values.to(self._device, copy=True)
             self.alive = torch.utils.weak.TensorWeakRef(tensor)
@@ -150,7 +153,8 @@ class SavedState:
             else:
                 container.update(zip(keys, map(original, copied), strict=True))
         for weight, requires_grad, gradient in self._weights:
-            weight.requires_grad, weight.grad = requires_grad, original(gradient)
+            weight.requires_grad = requires_grad
+            weight.grad = original(gradient)
         for undo in self._undo_draws:
             undo()
 

@@ -17,7 +17,9 @@ BACKWARD_PENALTY = 4  # a twin further on is likelier than one that was already 
 PADDING = 0.05  # of a workspace
 # A reduction in PyTorch takes a buffer for partial results, then a few semaphores, and frees both.
 # The buffer grows until the kernel fills the GPU, at about 1 MiB for each of an H100's multiprocessors.
-REDUCTION_EVENTS, SEMAPHORE_BYTES, LARGEST_REDUCTION = 3, KiB, 132 * MiB
+REDUCTION_EVENTS = 3
+SEMAPHORE_BYTES = KiB
+LARGEST_REDUCTION = 132 * MiB
 
 
 class Scaling:
@@ -29,7 +31,8 @@ class Scaling:
     """
 
     def __init__(self, source: Source, other: Source, ratio: float) -> None:
-        self.source, self.other = source, other
+        self.source = source
+        self.other = other
         self._trace = trace = source.trace
         self._workspaces, self._reductions = _scratch_blocks(trace)
         self.paired_bytes = 0  # of the growing blocks whose twins are where they were expected
@@ -37,7 +40,8 @@ class Scaling:
         self.unmatched_bytes = 0  # these are taken as proportional
 
         # Of the blocks from before the history only the sizes are known. In doubt they are weights.
-        other_sizes, earlier = set(other.trace.sizes), _earlier_sizes(source)
+        other_sizes = set(other.trace.sizes)
+        earlier = _earlier_sizes(source)
         self.earlier_bytes = max(sum(earlier), sum(_earlier_sizes(other)))
         self._powers = [int(size not in other_sizes and size * ratio in other_sizes) for size in earlier]
         self._pair(other, ratio)
@@ -57,7 +61,8 @@ class Scaling:
         return self._trace.peak_with(sizes)
 
     def _pair(self, other: Source, ratio: float) -> None:
-        trace, other_sizes = self._trace, other.trace.sizes
+        trace = self._trace
+        other_sizes = other.trace.sizes
         # A notebook cell is renamed when it is edited, so a line that only one snapshot has counts as unknown.
         lines = {line: line for line in set(trace.where) & set(other.trace.where)}
         twins: dict[tuple[str | None, float], list[int]] = defaultdict(list)
@@ -67,7 +72,8 @@ class Scaling:
             twins[lines.get(other.trace.where[block]), other_sizes[block]].append(block)
 
         for block in range(len(self._powers), len(trace.sizes)):
-            line, size = lines.get(trace.where[block]), trace.sizes[block]
+            line = lines.get(trace.where[block])
+            size = trace.sizes[block]
             by_power = [twins[line, round(size * ratio**power, 3)] for power in (0, 1, 2)]
             power, twin = _next_twin(by_power, expected)
             growing_bytes = size if power else 0
@@ -114,7 +120,8 @@ def _earlier_sizes(source: Source) -> array[int]:
 
 def _scratch_blocks(trace: Trace) -> tuple[set[int], set[int]]:
     """The blocks that live for one kernel: libraries' workspaces, and the buffers of reductions."""
-    workspaces, reductions = set(), set()
+    workspaces = set()
+    reductions = set()
     for block, (born, died) in enumerate(zip(*trace.lifetimes(), strict=True)):
         if died - born == 1:
             workspaces.add(block)

@@ -19,8 +19,10 @@ REACH = 16  # a line is trusted up to this many times the largest n that ran
 NEGLIGIBLE = 0.04  # a share of the last peak
 # The share of the memory that the first long try aims for, and how near a failing n the search stops.
 # An optimizer's state fragments the cache, so for training the very top does not last and the limit is blurred.
-AIM, PRECISION = 0.996, 0.01
-TRAINING_AIM, TRAINING_PRECISION = 0.97, 0.025
+AIM = 0.996
+PRECISION = 0.01
+TRAINING_AIM = 0.97
+TRAINING_PRECISION = 0.025
 
 
 def largest_lasting(trials: Trials, start: int, most: int, step: int) -> int:
@@ -83,7 +85,8 @@ def _fills_memory(trials: Trials) -> tuple[int, bool]:
     start_n = start_rise = 0
     for earlier_n, earlier_rise in rises:
         if earlier_n < n and 2 * first_rise < earlier_rise < rise:
-            start_n, start_rise = earlier_n, earlier_rise
+            start_n = earlier_n
+            start_rise = earlier_rise
     bytes_per_item = (rise - start_rise) / (n - start_n)
     full_n = n + (trials.available_bytes - resting - rise) / bytes_per_item
 

@@ -87,7 +87,8 @@ class Trials:
         return self._verdicts[n, runs]
 
     def _try(self, n: int, runs: int) -> Try:
-        began, peak = time.perf_counter(), 0
+        began = time.perf_counter()
+        peak = 0
         caches = None
         for run in range(1, runs + 1):
             peak_of_run = self._run(n)
@@ -177,7 +178,8 @@ class PeakMeter:
         """CuPy keeps no peak of its own."""
         if not (cupy := sys.modules.get("cupy")):
             return nullcontext()
-        level, rise = self._cupy_level, self._cupy_rise
+        level = self._cupy_level
+        rise = self._cupy_rise
 
         class Hook(cupy.cuda.MemoryHook):  # type: ignore[name-defined]
             name = "gpumemlab.fit"
@@ -196,7 +198,9 @@ class PeakMeter:
         """The pools' peak and the most that it could have been; zeros where the job drew on none of them."""
         if ordinal is None or not (context := driver.own_context(ordinal)):
             return 0, 0
-        total, reserved, headrooms = 0, 0, []
+        total = 0
+        reserved = 0
+        headrooms = []
         for pool in each_pool(ordinal):
             start = self.start[pool.library]
             peak = _torch_peak(ordinal) if isinstance(pool, TorchPool) else start + self._cupy_rise[ordinal]

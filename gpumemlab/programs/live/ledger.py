@@ -49,18 +49,24 @@ def ledger(device: object = "auto") -> Ledger:
     gpu = resolve(device)
     notes = [gpu.note] if gpu.note else []
     if profile := gpu.profile:
-        reserve, free = profile.driver_reserve_bytes or 0, profile.free_bytes
-        total, parts = profile.total_bytes + reserve, {"this context": profile.context_bytes or 0}
+        reserve = profile.driver_reserve_bytes or 0
+        free = profile.free_bytes
+        total = profile.total_bytes + reserve
+        parts = {"this context": profile.context_bytes or 0}
     else:
         usage = nvml.usage(gpu.spec)
         reserve = usage.reserved_bytes or 0
         if context := driver.own_context(gpu.ordinal, heap_made=True):
-            total, free, parts = context["total"] + reserve, context["free"], _processes(gpu, usage, context, notes)
+            total = context["total"] + reserve
+            free = context["free"]
+            parts = _processes(gpu, usage, context, notes)
         else:
             notes.append("This process has no CUDA context, and none was made.")
             if not usage.total_bytes or usage.free_bytes is None:
                 return Ledger(gpu.name, gpu.simulated, None, {}, notes)
-            total, free, parts = usage.total_bytes, usage.free_bytes, {"other processes": usage.used_bytes or 0}
+            total = usage.total_bytes
+            free = usage.free_bytes
+            parts = {"other processes": usage.used_bytes or 0}
     if reserve:
         parts = {"driver reserve": reserve} | parts
     parts |= {"unexplained": total - free - sum(parts.values()), "free": free}

@@ -122,8 +122,11 @@ def _holders(variables: Mapping[str, Any]) -> dict[str, int]:
 
 def _blocks_under(root: Any, namespace: object) -> set[tuple[int, int]]:
     """The address and size of each block of GPU memory that an object leads to."""
-    cupy, torch = sys.modules.get("cupy"), started_torch()
-    blocks, seen, queue = set(), {id(namespace)}, deque([root])
+    cupy = sys.modules.get("cupy")
+    torch = started_torch()
+    blocks = set()
+    seen = {id(namespace)}
+    queue = deque([root])
     while queue and len(seen) < MAX_OBJECTS:
         value = queue.popleft()
         kind = type(value)  # isinstance would run a proxy's own code

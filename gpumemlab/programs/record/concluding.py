@@ -55,7 +55,8 @@ class Recorded(Process):
 
     def __init__(self, events: Path) -> None:
         pid = events.stem.partition("-")[0]
-        torch_file, cupy_file = events.with_name(f"{pid}.torch"), events.with_name(f"{pid}.cupy")
+        torch_file = events.with_name(f"{pid}.torch")
+        cupy_file = events.with_name(f"{pid}.cupy")
         self.snapshot: Any = None
         if torch_file.exists():  # also where the process used both
             super().__init__(events, pid, TORCH_MODULE)

@@ -14,10 +14,13 @@ from .ledger import Ledger
 from .lines import Stacks, kernel_name
 
 # As in cuda.h.
-MANAGED_TYPE, DEVICE, LOCALITY_DOMAIN = "2", "1", "6"
+MANAGED_TYPE = "2"
+DEVICE = "1"
+LOCALITY_DOMAIN = "6"
 DEFAULT_STREAMS = "0", "1"
 # As recorder.c writes them.
-NO_POOL, UNKNOWN = "0", "-1"
+NO_POOL = "0"
+UNKNOWN = "-1"
 
 # By the state in the file's first line. Each completes a sentence after the process's name.
 PROBLEMS = {
@@ -143,7 +146,8 @@ class Process:
         # These wait until the program allocates again, so that a cudaDeviceReset at its end hides no leak.
         while self._orphans:
             self._on_free(self._orphans.pop())
-        ledger, where = self.ledgers[gpu], self.stacks.where(stack)
+        ledger = self.ledgers[gpu]
+        where = self.stacks.where(stack)
         in_pool = self._pool_module and self._pool_module in self.stacks.native[stack]
         cause = "pool" if in_pool else "allocations"
         billed_bytes = 0 if allocator == "managed" else int(size)  # which is on the GPU only while it is used there
@@ -163,7 +167,8 @@ class Process:
         allocator, gpu = self._resolve(allocator, current_gpu, pool)
         if gpu is None:
             return
-        ledger, where = self.ledgers[gpu], self.stacks.where(stack)
+        ledger = self.ledgers[gpu]
+        where = self.stacks.where(stack)
         ledger.trace.fail(int(size), where, allocator, self._stream(stream), None if free == UNKNOWN else int(free))
         if self._pool_module and self._pool_module not in self.stacks.native[stack]:
             ledger.failure = f"Out of memory outside the pool, for {format_size(int(size))} at {where}."

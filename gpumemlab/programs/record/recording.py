@@ -204,7 +204,8 @@ def from_cupy(events: Iterable[tuple[Any, ...]], name: str) -> list[Source]:
     by_gpu: dict[int, Trace] = defaultdict(Trace)
     line_of = cache(lambda stack: user_line(python_frames(stack)))
     for gpu, address, request in events:
-        trace, block = by_gpu[gpu], hex(address)
+        trace = by_gpu[gpu]
+        block = hex(address)
         if block in trace.unfreed:  # for an allocation, this means that another thread freed the address unseen
             trace.free(block)
         if request:

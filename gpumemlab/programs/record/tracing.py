@@ -49,7 +49,8 @@ def trace(command: Sequence[str | Path] | str, out: str | Path | None = None, st
     version = _version(path)
 
     if program.suffix == RAW_SUFFIX and program.is_dir():  # an earlier `trace` left it
-        folder, return_code = program, 0
+        folder = program
+        return_code = 0
     else:
         folder = path.absolute().with_name(new_name("trace") + RAW_SUFFIX)
         return_code = _run(words, folder, steps)

@@ -36,7 +36,8 @@ class History:
 
     def __init__(self, segments: list[Entry], entries: list[Entry], rules: Rules, step_ends: list[int]) -> None:
         """`segments` are in address order, and `step_ends` are times."""
-        self.trace, self.recorded = Trace(), Replay()
+        self.trace = Trace()
+        self.recorded = Replay()
         self._rules = self.recorded.rules[""] = rules
         self.stacks: list[Sequence[Frame]] = []  # the distinct ones, each with its innermost frame first
         self.stack_of: list[int] = []  # for each block, its place in `stacks`
@@ -65,7 +66,8 @@ class History:
                 self.trace.steps.append(self.earlier + before)
 
     def _read(self, entries: list[Entry], events: list[Entry], private_segments: list[Entry]) -> None:
-        trace, reserved = self.trace, self._reserved
+        trace = self.trace
+        reserved = self._reserved
         made = {entry["addr"]: index for index, entry in enumerate(entries) if entry["action"] == "segment_alloc"}
         for index, (entry, following) in enumerate(pairwise([*entries, {"action": "end"}])):
             action = entry["action"]
@@ -105,7 +107,8 @@ class History:
 
     def _stack(self, frames: Sequence[Frame]) -> tuple[int, str]:
         """PyTorch makes one object of each frame, so a stack that was seen before is known by its frames' ids."""
-        known, ids = self._known_stacks, tuple(map(id, frames))
+        known = self._known_stacks
+        ids = tuple(map(id, frames))
         if ids not in known:
             content = tuple(map(_frame_content, frames))
             if content not in known:
@@ -138,7 +141,9 @@ class History:
         """
         for segment in segments:
             self._reserved.add(segment.address, segment.size)
-        starts, agree, end = [segment.address for segment in segments], True, 0
+        starts = [segment.address for segment in segments]
+        agree = True
+        end = 0
         for block in blocks:
             index = bisect_right(starts, block["addr"]) - 1
             home = segments[index] if index >= 0 else FirstSegment(0, 0, small=False)

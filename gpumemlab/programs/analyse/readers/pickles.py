@@ -19,7 +19,8 @@ from ....model.sizes import GiB, MiB
 MAX_PICKLE_BYTES = 8 * GiB
 
 # How much RAM loading may take. Real snapshots take 4 to 8 bytes for each of the pickle's.
-RAM_FOR_ANY_PICKLE, RAM_FOR_EACH_BYTE = 512 * MiB, 32
+RAM_FOR_ANY_PICKLE = 512 * MiB
+RAM_FOR_EACH_BYTE = 32
 
 _one_cap_at_a_time = threading.Lock()
 

@@ -108,7 +108,9 @@ def _read_rows(rows: Iterable[list[str]], names: list[str], separator: str, ends
         if cells[beyond]:
             raise InputError("more values than columns: is there a separator in a number?")
         op, stream, private_pool, allocator, where, free, gpu = _labels_from(*label_cells(cells))
-        name, size, trace = cells[id_at].strip(), cells[size_at], by_gpu[gpu]
+        name = cells[id_at].strip()
+        size = cells[size_at]
+        trace = by_gpu[gpu]
         if not name and op in ("alloc", "free"):
             raise InputError("the id is missing")
         match op:
@@ -218,7 +220,8 @@ def write_traces(path: Path, by_gpu: Mapping[Any, Trace], **after_event: Iterabl
 def _event_rows(trace: Trace, gpu: str, *after_event: Iterable[object]) -> Iterator[Sequence[object]]:
     """Only the cells that can hold a user's text are made inert: a call for each cell would double the time."""
     ids = list(map(inert, trace.ids))
-    allocators, lines = map(cache(inert), trace.allocators), map(cache(inert), trace.where)
+    allocators = map(cache(inert), trace.allocators)
+    lines = map(cache(inert), trace.where)
     allocations = zip(repeat("alloc"), ids, trace.sizes, trace.streams, trace.pools, allocators, lines)
     further_cells = zip(repeat(None), repeat(gpu), *after_event)
     for allocates, block in trace.events():

@@ -81,7 +81,8 @@ class CupyHistory:
 
     def wrapped(self, allocate: Callable[[int], Any], allocator: str) -> Callable[[int], Any]:
         """An allocator that fires no hooks, made to record its blocks."""
-        cuda, freed = self.cuda, self._freed
+        cuda = self.cuda
+        freed = self._freed
 
         class WatchedMemory(cuda.UnownedMemory):  # type: ignore[name-defined]
             def __getattr__(self, name: str) -> Any:  # such as `prefetch` and `advise` of managed memory
