@@ -180,10 +180,10 @@ def fit(
 @app.command(context_settings={"allow_interspersed_args": False})
 def trace(
     command: Annotated[list[str], Argument(metavar="COMMAND", help="the program and its arguments, after --")],
-    out: Annotated[Path | None, Option(metavar="FILE", help="the trace, as a CSV")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="the trace: a .csv, or for PyTorch a .pickle")] = None,
     steps: Annotated[int | None, Option(metavar="N", help="end the job after N optimizer steps")] = None,
 ) -> int:
-    """Run a CUDA program unchanged, and say what its allocations cost."""
+    """Run a CUDA program unchanged, and account for all of its GPU memory."""
     traced = gpumemlab.trace(command, out, steps)
     print(traced, file=sys.stderr)  # standard output is the program's
     return traced.exit_code

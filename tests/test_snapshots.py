@@ -57,7 +57,7 @@ def stack(line):
 def test_the_replay_reserves_what_pytorch_did(name):
     snapshot = job(name)
     assert not snapshot.settings.ties_by_age
-    played, recorded = snapshot.replayed(), snapshot.recorded
+    played, recorded = snapshot.replayed({}), snapshot.recorded
     # After a release, the driver's addresses and so the order of ties are no longer known.
     known = min([len(snapshot.trace), *snapshot.trace.trims, *snapshot.forced_trims])
     assert played.used[:known] == recorded.used[:known]
@@ -88,7 +88,7 @@ def test_a_history_that_starts_mid_run_starts_from_the_pool_as_it_was(name):
     cut = parse_snapshot(data)
     events = len(cut.trace) - cut.earlier
     assert cut.first_segments and cut.starts_mid_run
-    assert cut.replayed().used[-events:] == cut.recorded.used[-events:] == job(name).recorded.used[-events:]
+    assert cut.replayed({}).used[-events:] == cut.recorded.used[-events:] == job(name).recorded.used[-events:]
 
 
 @pytest.mark.parametrize("skipped", ["segment_free", "segment_alloc", "free_requested", "free_completed"])
@@ -191,7 +191,7 @@ def test_a_private_pool_is_known_by_its_entries_and_goes_back_once_it_is_deleted
     history += [entry("segment_free", 4 * GiB, GiB, pool_id=(0, 1)), entry("segment_free", GiB, GiB, pool_id=(0, 0))]
     history += used_once(8 * GiB, 3 * GiB // 2, (0, 0))
     (snapshot,) = parse_snapshots({"segments": [], "device_traces": [history]})
-    assert snapshot.replayed().used == snapshot.recorded.used
+    assert snapshot.replayed({}).used == snapshot.recorded.used
     assert snapshot.recorded.peak_bytes == minimum(snapshot.trace, snapshot.settings) == 2 * GiB
 
 

@@ -88,7 +88,7 @@ def serve_scheduler(address: str, tls: Tls) -> None:
     asyncio.run(_serve(Scheduler, f"cannot listen at {address}", host=address, security=security))
 
 
-def serve_workers(address: str, tls: Tls, port: int = 0) -> None:
+def serve_workers(address: str, tls: Tls, port: int) -> None:
     """Join a scheduler as one worker, with a thread for each GPU of this machine."""
     address, security = endpoint(address, tls)
     gpus = visible_gpus()

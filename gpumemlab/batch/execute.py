@@ -62,7 +62,8 @@ def _fresh_kernel(folder: str | Path, scratch: Path, cancelled: Callable[[], boo
     )
     kernel.client = cache(kernel.client)  # one for papermill, which leaves it open, and for us to close
     if sys.platform != "win32" and len(bytes(scratch)) < MAX_SOCKET_PATH:
-        kernel.transport, kernel.ip = "ipc", str(scratch / "ipc")  # so that it opens no port
+        kernel.transport = "ipc"  # so that it opens no port
+        kernel.ip = str(scratch / "ipc")
     settings = {
         "IPYTHONDIR": str(scratch),  # keeps the user's start-up files out of a measurement
         "OPENBLAS_NUM_THREADS": "1",

@@ -40,7 +40,7 @@ def copy_notebooks(folder: str | Path) -> Path:
     return target
 
 
-def open_lab(words: list[str], port: int | None = None) -> None:
+def open_lab(words: list[str], port: int | None) -> None:
     """Start JupyterLab, with its own token and loopback defaults. `words` are a folder and Jupyter's options."""
     options = [word for word in words if word.startswith("-")]
     folders = [word for word in words if word not in options] or [DEFAULT_FOLDER]

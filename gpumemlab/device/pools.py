@@ -116,7 +116,7 @@ def trim_pools(ordinal: int | None, library: str | None = None) -> None:
             pool.trim()
 
 
-def reserved_bytes(ordinal: int) -> int:
+def reserved_bytes(ordinal: int | None) -> int:
     return sum(pool.reserved_bytes() for pool in each_pool(ordinal))
 
 

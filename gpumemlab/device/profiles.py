@@ -106,8 +106,3 @@ def overhead(profile: Profile, pytorch: bool = False, measured_bytes: int | None
     listed = ", ".join(f"{format_size(size)} for {name}" for name, size in parts.items())
     note = f"The overhead is {format_size(total)}, going by {profile.name}: {listed}."
     return Overhead(total, profile.total_bytes + reserve, note)
-
-
-def require_one_budget(gpu_memory: object, capacity: object) -> None:
-    if gpu_memory is not None and capacity is not None:
-        raise InputError("give either gpu_memory, the GPU's total, or capacity, the memory for the pool alone")

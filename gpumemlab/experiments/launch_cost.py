@@ -68,7 +68,7 @@ def _unavoidable(gpu: GPU, found: Measurement) -> None:
         _, fields = measure_regions(gpu, find_rules(gpu, "malloc").page_bytes)
         parts["withheld"] = fields["withheld_bytes"]
         end = "allocatable"
-        left = left - fields["withheld_bytes"]
+        left -= fields["withheld_bytes"]
     known = {part: size for part, size in parts.items() if size is not None}
     known |= {"unexplained": total - sum(known.values()) - left, end: left}
     for part, size in known.items():

@@ -80,7 +80,8 @@ class _Packer:
         """`source(size, count)` gives the pool more segments."""
         self.rules = rules
         self._source = source
-        self._straddles, self._shared_max = rules.straddles, rules.shared_max  # a pydantic model is slow to ask
+        self._straddles = rules.straddles  # a pydantic model is slow to ask
+        self._shared_max = rules.shared_max
         self._rounded = cache(rules.rounded)
         self._segment = cache(rules.segment)
         self._split_limits = cache(rules.split_limits)

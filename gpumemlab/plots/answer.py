@@ -17,6 +17,8 @@ __all__ = ["Answer", "Row", "Table"]
 class Answer:
     """An answer's parts, in the order in which they are shown. A subclass gives those that it has."""
 
+    notes: Any = ()  # sentences on what was assumed or left out
+
     def verdict(self) -> list[str]:
         """The answer itself, in the first sentence, and what must be read with it."""
         return []
@@ -39,7 +41,7 @@ class Answer:
 
     def caveats(self) -> list[str]:
         """The limits of the evidence."""
-        return []
+        return list(self.notes)
 
     def sentences(self) -> list[str]:
         """All the prose, which is `summary` in JSON."""

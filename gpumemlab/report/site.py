@@ -53,8 +53,6 @@ class Site(Answer):
 
     def verdict(self) -> list[str]:
         lines = [f"Report of {counted(self.runs, 'run')}: {self.report}", f"One file to mail: {self.standalone}"]
-        if self.curves:
-            lines.append(f"The report has curves of {', '.join(self.curves)}.")
         if self.dropped:
             lines.append(f"Dropped, and kept out: {', '.join(self.dropped)}.")
         return lines

@@ -10,7 +10,7 @@ import numpy
 
 from ...device.allocators import allocator_name
 from ...device.devices import resolve
-from ...device.profiles import overhead, profile, require_one_budget
+from ...device.profiles import overhead, profile
 from ...model.errors import InputError
 from ...model.layout import Array, Layout, layout_of
 from ...model.pytorch import Settings, with_pytorch
@@ -38,7 +38,8 @@ class Prediction:
         capacity: int | str | None = None,
         gpu_memory: int | str | None = None,
     ) -> None:
-        require_one_budget(gpu_memory, capacity)
+        if gpu_memory is not None and capacity is not None:
+            raise InputError("give either gpu_memory, the GPU's total, or capacity, the memory for the pool alone")
         self.source = source
         self.snapshot = snapshot = source.snapshot
         self.failures = source.trace.failures

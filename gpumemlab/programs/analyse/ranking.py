@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from pandas import Series
@@ -117,7 +118,7 @@ def _changes(job: Diagnosis, chosen: Series) -> list[Row]:
 
 
 def _best_first(rows: list[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: row["least_bytes"])
+    return sorted(rows, key=itemgetter("least_bytes"))
 
 
 def _near_peak(job: Diagnosis) -> Series:

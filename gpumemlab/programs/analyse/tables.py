@@ -10,7 +10,8 @@ from ...plots.text import counted, heading
 from .diagnosis import Diagnosis
 
 MOST_ROWS = 8
-USUAL_MINIMUM, PAGE = 1.08, 2 * MiB  # a pool usually needs less than this many times what is allocated, and a page
+USUAL_MINIMUM = 1.08  # a pool usually needs less than this many times what is allocated, and a page
+PAGE = 2 * MiB
 INFERENCE = "No backward pass was recorded: this is inference, with no gradients or optimizer state."
 
 

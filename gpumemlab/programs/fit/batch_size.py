@@ -24,7 +24,8 @@ MARGIN_OF_UNMATCHED = 0.125
 # Two snapshots are of one job if most of each pairs off with the other, or all of the shorter one does.
 MOSTLY = 0.75
 WHOLLY = 0.95
-NEXT_TO_NOTHING, FIXED_TOLERANCE = 0.001, 0.1  # shares of all the bytes, and of those that do not grow
+NEXT_TO_NOTHING = 0.001  # of all the bytes
+FIXED_TOLERANCE = 0.1  # of the bytes that do not grow
 
 
 @dataclass(repr=False)
@@ -46,21 +47,18 @@ class BatchSize(Answer):
     def tables(self) -> list[Table]:
         return [Table([{"batch": row["batch"], "minimum_pool_bytes": row["least_bytes"]} for row in self.batches])]
 
-    def caveats(self) -> list[str]:
-        return self.notes
-
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
 def batch_size(
     from_: Snapshots,
-    capacity: int | str | None = None,
-    settings: str | None = None,
-    device: object = None,
-    gpu_memory: int | str | None = None,
-    most: int = 2**31 - 1,
-    multiple_of: int = 1,
+    capacity: int | str | None,
+    settings: str | None,
+    device: object,
+    gpu_memory: int | str | None,
+    most: int,
+    multiple_of: int,
 ) -> BatchSize:
     """Without `gpu_memory` or `capacity`, the job has all of `device`. Of a job's GPUs, the worst decides."""
     if gpu_memory is None and capacity is None:

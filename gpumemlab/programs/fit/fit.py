@@ -44,9 +44,6 @@ class Fit(Answer):
     def tables(self) -> list[Table]:
         return [Table([asdict(tried) for tried in self.tries])]
 
-    def caveats(self) -> list[str]:
-        return self.notes
-
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -71,10 +71,12 @@ def _bisect_below(trials: Trials, failed_n: int, step: int, precision: float) ->
 def _fills_memory(trials: Trials) -> tuple[int, bool]:
     """The n at which the peak nearly fills the memory, and whether that can be trusted; 0 where no peak is seen."""
     resting = trials.resting_bytes
-    rises = []  # how far each try's peak stood above what is allocated between runs
-    for tried in trials.tries:
-        if tried.peak_bytes and tried.peak_bytes > resting:
-            rises.append((tried.n, tried.peak_bytes - resting))
+    # How far each try's peak stood above what is allocated between runs.
+    rises = [
+        (tried.n, tried.peak_bytes - resting)
+        for tried in trials.tries
+        if tried.peak_bytes and tried.peak_bytes > resting
+    ]
     if not rises:
         return 0, False
     _, first_rise = rises[0]

@@ -25,7 +25,8 @@ from ..errors.failures import find_failures
 from ..errors.recognise import is_out_of_memory
 from .saved_state import SavedState
 
-FEWEST_RUNS, MOST_RUNS = 3, 10  # in a row, to show that a size lasts
+FEWEST_RUNS = 3  # in a row, to show that a size lasts
+MOST_RUNS = 10
 SPARE_SHARE = 0.05  # of the memory that is free between runs
 MOST_CALLS = 64  # in one run, to reach an optimizer's step
 
@@ -114,8 +115,8 @@ class Trials:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            requests = [failure.request or 0 for failure in find_failures(str(error))]
-            self.wanted_bytes = reserved_bytes(self._ordinal or 0) + max(requests, default=0)
+            requested = sum(failure.request or 0 for failure in find_failures(str(error)))
+            self.wanted_bytes = reserved_bytes(self._ordinal) + requested
             return None
         peak, self.available_bytes = meter.read(self._ordinal)
         # Where the driver spills to host memory no allocation fails, so the peak has to tell.

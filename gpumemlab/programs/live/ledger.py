@@ -37,9 +37,6 @@ class Ledger(Answer):
         total = self.total_bytes or 1
         return [Table([{"part": name, "size_bytes": size, "share": size / total} for name, size in self.parts.items()])]
 
-    def caveats(self) -> list[str]:
-        return self.notes
-
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -45,8 +45,7 @@ class Released(Answer):
         ]
 
     def advice(self) -> list[str]:
-        held = format_size(sum(self.holders.values()))
-        return [f"Variables still hold {held}: delete those you can spare, and release again."] if self.holders else []
+        return ["Delete the variables that you can spare, and release again."] if self.holders else []
 
     def to_dict(self) -> dict[str, Any]:
         return {"released_bytes": self.released_bytes} | asdict(self)

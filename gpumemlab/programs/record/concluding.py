@@ -40,9 +40,6 @@ class Traced(Answer):
     analysis: Analysis | None  # what `cost` says of those files
     notes: list[str]
 
-    def caveats(self) -> list[str]:
-        return self.notes
-
     def html(self) -> Html:
         return markup.joined(self.analysis.html() if self.analysis else Html(), super().html())
 

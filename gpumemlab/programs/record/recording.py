@@ -187,9 +187,6 @@ class Recording(Answer):
     def tables(self) -> list[Table]:
         return [Table(self.lines, "At the peak", note=NEXT_STEP)] if self._sources else []
 
-    def caveats(self) -> list[str]:
-        return self.notes
-
     def plot(self) -> Picture:
         return plot_timeline(self._shown, f"{format_size(self.peak_bytes)} is allocated at the peak", "Recorded")
 

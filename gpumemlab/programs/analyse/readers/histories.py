@@ -194,7 +194,7 @@ class History:
                 if block["state"] in allocated and address not in first_events:
                     blocks.append(_request_of(block) | {"addr": address, "stream": _stream(segment)})
                 address += _size(block)
-        return sorted(blocks, key=lambda block: block["addr"])
+        return sorted(blocks, key=itemgetter("addr"))
 
     def _note_addresses(self, changes: list[Entry]) -> None:
         """Keep the segments' addresses up to the first release, after which the driver may give one again."""

@@ -68,12 +68,10 @@ class Snapshot(History):
         newer = replace(stated, ties_by_age=True)
         return newer if explains(newer) and not explains(stated) else stated
 
-    def replayed(self, allocators: Mapping[str, Rules] | None = None) -> Replay:
+    def replayed(self, allocators: Mapping[str, Rules]) -> Replay:
         """The replay under the conditions of the recording, to hold against `recorded`."""
         as_run = replace(self.trace, failures=[], trims=self.trace.trims + self.forced_trims)
-        return replay(
-            as_run, with_pytorch(allocators or {}, self.settings), "torch", first_segments=self.first_segments
-        )
+        return replay(as_run, with_pytorch(allocators, self.settings), "torch", first_segments=self.first_segments)
 
 
 @paused_collector()
