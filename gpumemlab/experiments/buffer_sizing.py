@@ -151,7 +151,7 @@ def measure(session: Session, parameters: SizingParameters) -> Measurement:
     lost = race[0]["largest_block_lost_bytes"]
     if lost is not None:
         damage = f"shrank the largest block by {lost:,} B" if lost > 0 else "did no damage, so no reset is needed"
-        found.say(f"The failed attempts {damage}", "failed-attempts")
+        found.say(f"The failed attempts {damage}")
     found.advice += [
         "List your buffers in a plan file and ask `gpumemlab plan` for n. If they cannot be listed, use gpumemlab.fit.",
         "If you do retry, first free every buffer of the failed attempt.",

@@ -21,6 +21,7 @@ from ..model.sizes import MiB, exact_size, format_size, round_up
 from ..plots.colours import colours_for
 from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
+from ..results.results import grouped
 from .definition import Experiment, Measurement, Parameters, Plot, with_progress
 from .methods import Distinct, LoggedGPU, Method, StoredByName, method_name, one_of
 from .result import public_function
@@ -151,11 +152,11 @@ def measure(session: Session, parameters: BlockParameters) -> Measurement:
     is a function of the handle and the first block size.
     """
     found = session.run(_measure, parameters)
-    if outcomes := found.rows("outcome"):
-        worst = max(outcomes, key=itemgetter("stranded_bytes"))
+    worst_first = sorted(found.rows("outcome"), key=itemgetter("stranded_bytes"), reverse=True)
+    for worst, *_ in grouped(worst_first, itemgetter("strategy")).values():
         sentence = "The {strategy} loop leaves up to {stranded_bytes} free, from a start of {start_bytes:exact}"
         found.say(worded(sentence, worst), "descent", "stranded")
-    else:
+    if not worst_first:
         found.unanswered = "none of the loops could be run"
     return found
 

@@ -50,9 +50,9 @@ class Measurement(BaseModel):
         return row
 
     def say(self, sentence: str, *plots: str) -> None:
-        """Add a sentence to the summary, and make it the title of the plots that show it."""
+        """Add a sentence to the summary, and make it the title of those of the plots that have none."""
         self.summary.append(f"{sentence}.")
-        self.titles |= dict.fromkeys(plots, sentence)
+        self.titles = dict.fromkeys(plots, sentence) | self.titles
 
     def rows(self, table: str) -> list[Row]:
         """Return the rows of a table, which has none if its steps were skipped."""

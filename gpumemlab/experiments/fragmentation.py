@@ -230,10 +230,8 @@ def measure(session: Session, parameters: FragmentationParameters) -> Measuremen
     first_pattern = [row for row in outcomes if row["pattern"] == method_name(parameters.patterns[0])]
     found.findings = {row["allocator"]: {name: row[name] for name in FINDINGS} for row in first_pattern}
     found.require_findings()
-    first, *others = first_pattern
-    found.say(_sentence(first, parameters.block_size), "page-map", "returned")
-    for row in others:
-        found.say(_sentence(row, parameters.block_size))
+    for row in first_pattern:
+        found.say(_sentence(row, parameters.block_size), "page-map", "returned")
     worst = max(outcomes, key=_lost)
     if _lost(worst) > 0:
         found.say(f"With {worst['allocator']}, {format_size(_lost(worst))} is still lost after everything is freed")
