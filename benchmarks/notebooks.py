@@ -76,7 +76,7 @@ def race(label, our_work, their_work, repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=6, help="in the sweep")
+    parser.add_argument("--runs", type=int, default=10, help="in the sweep")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=["run", "sweep"])
     options = parser.parse_args()
