@@ -11,7 +11,6 @@ import pytest
 from support import H100, all_gone, cli, family, posix, stand_in, start, wait_for
 
 import gpumemlab
-from gpumemlab.batch.lab import copy_notebooks
 from gpumemlab.batch.notebooks import NOTEBOOKS
 from gpumemlab.experiments import NAMES
 from gpumemlab.model.profile import Profile
@@ -141,6 +140,8 @@ def test_a_file_in_the_current_folder_hides_no_library_from_our_notebooks(tmp_pa
 
 
 def test_the_lab_never_overwrites_a_notebook(tmp_path):
+    from gpumemlab.batch.lab import copy_notebooks  # it needs JupyterLab, which a headless GPU machine may lack
+
     (tmp_path / "start.ipynb").write_text("mine")
     copy_notebooks(tmp_path)
     assert (tmp_path / "start.ipynb").read_text() == "mine" and (tmp_path / "your-program.ipynb").exists()
