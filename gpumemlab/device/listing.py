@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..model.profile import BUILT_IN, Profile
 from ..plots.answer import Answer, Row, Table
 from ..plots.text import counted
@@ -14,6 +12,8 @@ NO_GPU = "No NVIDIA GPU was found, so auto is sim:h100."
 
 
 class DeviceList(Answer):
+    json_keys = "gpus", "simulated"
+
     def __init__(self) -> None:
         self.gpus = [_gpu_row(gpu) for gpu in visible_gpus()]
         self.simulated = [_profile_row(name, Profile.load(path)) for name, path in BUILT_IN.items()]
@@ -23,9 +23,6 @@ class DeviceList(Answer):
 
     def tables(self) -> list[Table]:
         return [Table(self.gpus), Table(self.simulated, title="Simulated GPUs")]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"gpus": self.gpus, "simulated": self.simulated}
 
 
 def _gpu_row(gpu: DeviceInfo) -> Row:

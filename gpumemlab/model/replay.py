@@ -116,7 +116,10 @@ class _Player:
     ) -> None:
         if sum(trace.sizes) >= UNLIMITED // 4:
             raise InputError("the sizes in the trace add up to over the limit of 512 PiB")
-        self.trace, self.allocators, self.name, self.stretches = trace, allocators, name, stretches
+        self.trace = trace
+        self.allocators = allocators
+        self.name = name
+        self.stretches = stretches
         self.memory = DeviceMemory(regions, trace.placed)
         self.played = Replay(len(trace.sizes))
         self._pools: dict[str, Pool] = {}

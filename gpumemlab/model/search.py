@@ -29,7 +29,7 @@ def largest(
         else:
             near_enough = max(1, precision * n)
             bad = n
-            n = n - stride
+            n -= stride
         stride *= 2
         if not good < n < bad:
             n = (good + bad) // 2

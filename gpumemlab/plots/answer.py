@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from . import markup
 from .markup import Html
@@ -11,13 +12,14 @@ from .text import Row, Table
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-__all__ = ["Answer", "Row", "Table"]
+__all__ = ["Answer", "DataAnswer", "Row", "Table"]
 
 
 class Answer:
     """An answer's parts, in the order in which they are shown. A subclass gives those that it has."""
 
     notes: Any = ()  # sentences on what was assumed or left out
+    json_keys: ClassVar[tuple[str, ...]] = ("summary",)  # the attributes that `--json` prints
 
     def verdict(self) -> list[str]:
         """The answer itself, in the first sentence, and what must be read with it."""
@@ -43,13 +45,13 @@ class Answer:
         """The limits of the evidence."""
         return list(self.notes)
 
-    def sentences(self) -> list[str]:
-        """All the prose, which is `summary` in JSON."""
+    @property
+    def summary(self) -> list[str]:
+        """All the prose."""
         return [*self.verdict(), *self.advice(), *self.caveats()]
 
     def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return {"summary": self.sentences()}
+        return {key: getattr(self, key) for key in self.json_keys}
 
     @property
     def table(self) -> DataFrame:
@@ -82,3 +84,10 @@ class Answer:
             lines(self.caveats()),
         ]
         return "\n\n".join(filter(None, parts))
+
+
+class DataAnswer(Answer):
+    """An answer that is a data class, and whose fields are what `--json` prints."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)  # type: ignore[call-overload]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from ..model.errors import InputError
 from ..model.profile import BUILT_IN, Profile
@@ -25,6 +24,7 @@ def compare(a: str | Path, b: str | Path) -> Comparison:
 
 class Comparison(Answer):
     tolerances = tuple(TOLERANCES)
+    json_keys = "differences", "notes", "compared", "drift", "passed", "tolerances", "gpus", "summary"
 
     def __init__(self, side_a: list[Gpu], side_b: list[Gpu]) -> None:
         self.pairs = _pair_up(side_a, side_b)
@@ -66,10 +66,6 @@ class Comparison(Answer):
 
     def caveats(self) -> list[str]:
         return [*self.notes, "Figures that vary from run to run have a tolerance, which --json gives."]
-
-    def to_dict(self) -> dict[str, Any]:
-        shown = ("differences", "notes", "compared", "drift", "passed", "tolerances", "gpus")
-        return {name: getattr(self, name) for name in shown} | super().to_dict()
 
 
 def _pair_up(side_a: list[Gpu], side_b: list[Gpu]) -> list[Pair]:

@@ -110,6 +110,7 @@ class Sweep(Answer):
     report: Path | None = None  # None for a dry run
     standalone: Path | None = None  # the report as one file
     interrupted: bool = False
+    json_keys = "runs", "report", "standalone", "interrupted", *COUNTED
 
     def __post_init__(self) -> None:
         self._counts = counts = Counter(run["status"] for run in self.runs)
@@ -121,9 +122,6 @@ class Sweep(Answer):
 
     def tables(self) -> list[Table]:
         return [] if self.report else [Table(self.runs, most=len(self.runs))]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("runs", "report", "standalone", "interrupted", *COUNTED)}
 
 
 def sweep(

@@ -9,12 +9,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..model.errors import InputError
-from ..plots.answer import Answer
+from ..plots.answer import DataAnswer
 from ..plots.text import counted
 from ..results.files import writable_folder, write_file
 from ..results.results import (
@@ -43,7 +42,7 @@ REBUILT_FILE = re.compile(
 
 
 @dataclass(frozen=True, repr=False)
-class Site(Answer):
+class Site(DataAnswer):
     report: Path  # the front page
     standalone: Path  # the one file that can be mailed
     runs: int
@@ -56,9 +55,6 @@ class Site(Answer):
         if self.dropped:
             lines.append(f"Dropped, and kept out: {', '.join(self.dropped)}.")
         return lines
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def build_site(folders: Sequence[str | Path], out: str | Path | None = None, drop: Iterable[str] = ()) -> Site:

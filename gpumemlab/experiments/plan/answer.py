@@ -27,14 +27,18 @@ from .plan_file import Request
 from .pricing import Pricing
 
 SIZES = "cost_bytes", "left_bytes", "short_bytes", "host_bytes", "overhead_bytes"
-JSON_ATTRIBUTES = "n", "fits", *SIZES, "allocator", "buffers", "flat", "notes"
 
 
 class Plan(Answer):
     """The buffers at `shown_n`. `n` is the same, but None for a plan with nothing per item, and 0 where no n fits."""
 
+    json_keys = "n", "fits", *SIZES, "allocator", "buffers", "flat", "notes"
+
     def __init__(self, pricing: Pricing, n: int | None, shown_n: int, overhead_bytes: int) -> None:
-        self.pricing, self.n, self.shown_n, self.overhead_bytes = pricing, n, shown_n, overhead_bytes
+        self.pricing = pricing
+        self.n = n
+        self.shown_n = shown_n
+        self.overhead_bytes = overhead_bytes
         memory = pricing.memory
         self.spec = memory.spec
         self.allocator = memory.spec.allocator
@@ -186,7 +190,7 @@ class Plan(Answer):
         return [*self.notes, self.profile.accuracy(self.allocator)]
 
     def to_dict(self) -> dict[str, Any]:
-        found = {name: getattr(self, name) for name in JSON_ATTRIBUTES} | {
+        found = super().to_dict() | {
             "reserve_bytes": self.spec.reserve,
             "origin": "predicted",
             "exact": self.profile.exact(self.allocator),

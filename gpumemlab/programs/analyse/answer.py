@@ -22,42 +22,44 @@ if TYPE_CHECKING:
 
 MOST_SIZES = 10
 PICTURES = ".png", ".svg", ".pdf", ".jpg"
-JSON_KEYS = (
-    "cause",
-    "fits",
-    "least_bytes",
-    "context_bytes",
-    "overhead_bytes",
-    "room_bytes",
-    "first_refused",
-    "refused",
-    "peak_bytes",
-    "requested_peak_bytes",
-    "recorded_peak_bytes",
-    "replayed_peak_bytes",
-    "parts",
-    "kinds",
-    "lines",
-    "worst_sizes",
-    "worst_lines",
-    "never_freed",
-    "settings",
-    "changes",
-    "paste",
-    "gpus",
-    "process_peak_bytes",
-    "account",
-    "allocator",
-    "origin",
-    "simulated",
-    "exact",
-    "basis",
-    "notes",
-)
 
 
 class Analysis(Wording):
     """What a recorded program needs, why it fails or would fail, and what would help."""
+
+    json_keys = (
+        "cause",
+        "fits",
+        "least_bytes",
+        "context_bytes",
+        "overhead_bytes",
+        "room_bytes",
+        "first_refused",
+        "refused",
+        "peak_bytes",
+        "requested_peak_bytes",
+        "recorded_peak_bytes",
+        "replayed_peak_bytes",
+        "parts",
+        "kinds",
+        "lines",
+        "worst_sizes",
+        "worst_lines",
+        "never_freed",
+        "settings",
+        "changes",
+        "paste",
+        "gpus",
+        "process_peak_bytes",
+        "account",
+        "allocator",
+        "origin",
+        "simulated",
+        "exact",
+        "basis",
+        "notes",
+        "summary",
+    )
 
     @property
     def sources(self) -> list[Source]:
@@ -119,8 +121,7 @@ class Analysis(Wording):
         return self.plot().html() if self.trace else markup.Html()
 
     def to_dict(self) -> dict[str, Any]:
-        figures = {key: getattr(self, key) for key in JSON_KEYS}
-        return figures | {"leaks": list(map(asdict, self.leaks)), "events": len(self.trace)} | super().to_dict()
+        return super().to_dict() | {"leaks": list(map(asdict, self.leaks)), "events": len(self.trace)}
 
     def plot(self) -> Picture:
         title = f"{self.name}: {self.outcome}"

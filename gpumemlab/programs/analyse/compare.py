@@ -24,6 +24,7 @@ class Difference(Answer):
     b: Source
     title: str = "Change"
     passed = True  # two recordings are expected to differ
+    json_keys = "summary", "kinds", "lines"
 
     @property
     def kinds(self) -> dict[str, Row]:
@@ -56,9 +57,6 @@ class Difference(Answer):
             if row["change"]
         ]
         return Table(rows, f"{self.title}, by {by}", most=MOST_ROWS)
-
-    def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"kinds": self.kinds, "lines": self.lines}
 
 
 def compare(a: Any, b: Any) -> Difference | Comparison:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from ...model.sizes import format_size
 from ...plots.answer import Answer, Table
@@ -15,7 +14,6 @@ from .forms import GENERAL
 
 MOST_EARLIER = 5
 IMPOSSIBLE_HOST_BYTES = 1 << 50  # a host can have terabytes
-JSON_KEYS = "cause", "headline", "evidence", "fix", "steps", "experiment", "figures", "account", "earlier", "found"
 JSON_NAMES = {ALLOCATED: "live", CACHED: "cached"}
 HEADLINES = {
     "shortage": "The program needs more memory than it can have on this GPU.",
@@ -55,6 +53,7 @@ class Explanation(Answer):
     figures: dict[str, int] = field(default_factory=dict)
     parts: dict[str, int] = field(default_factory=dict)  # the GPU's total, by who used it
     earlier: list[str] = field(default_factory=list)  # the last few errors before the one explained
+    json_keys = "cause", "headline", "evidence", "fix", "steps", "experiment", "figures", "account", "earlier", "found"
 
     @property
     def fix(self) -> str:
@@ -85,9 +84,6 @@ class Explanation(Answer):
         return (
             [f"This is the log's last error. Just before it came: {'; '.join(self.earlier)}."] if self.earlier else []
         )
-
-    def to_dict(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in JSON_KEYS}
 
 
 def explain_text(log: str, file: str = "") -> Explanation:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from ...model.errors import InputError
 from ...model.replay import minimum_memory, runs_in
 from ...model.search import largest
 from ...model.sizes import MiB, format_size, parse_count
-from ...plots.answer import Answer, Row, Table
+from ...plots.answer import DataAnswer, Row, Table
 from ..analyse.diagnosis import Diagnosis
 from ..analyse.sources import Source, open_sources
 from .scaling import Scaling
@@ -29,7 +29,7 @@ FIXED_TOLERANCE = 0.1  # of the bytes that do not grow
 
 
 @dataclass(repr=False)
-class BatchSize(Answer):
+class BatchSize(DataAnswer):
     n: int | None  # 0 if not even a batch of 1 fits, and None for "cannot tell"
     margin: float  # a batch that is larger by this share runs in the replay too
     capacity_bytes: int  # for PyTorch's pool
@@ -46,9 +46,6 @@ class BatchSize(Answer):
 
     def tables(self) -> list[Table]:
         return [Table([{"batch": row["batch"], "minimum_pool_bytes": row["least_bytes"]} for row in self.batches])]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def batch_size(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 from unittest.mock import patch
 
 from ...device.devices import resolve
 from ...model.errors import InputError, RunError
 from ...model.sizes import MiB, format_size, parse_count
-from ...plots.answer import Answer, Table
+from ...plots.answer import DataAnswer, Table
 from ..errors.recognise import is_out_of_memory
 from ..live.release import forget_tracebacks
 from .search import largest_lasting
@@ -25,7 +25,7 @@ Whole = int | float | str  # such as 1e6 or "4,096"
 
 
 @dataclass(repr=False)
-class Fit(Answer):
+class Fit(DataAnswer):
     n: int
     tries: list[Try]
     room_bytes: int | None  # the most that the peak could be
@@ -42,10 +42,7 @@ class Fit(Answer):
         return [f"{verdict}."]
 
     def tables(self) -> list[Table]:
-        return [Table([asdict(tried) for tried in self.tries])]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return [Table(self.to_dict()["tries"])]
 
 
 def fit(

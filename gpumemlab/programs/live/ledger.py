@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from ...device import driver, nvml
@@ -12,12 +12,12 @@ from ...device.sharing import own_pid
 from ...model.profile import Profile
 from ...model.sizes import format_size
 from ...plots import markup
-from ...plots.answer import Answer, Table
+from ...plots.answer import DataAnswer, Table
 from ...results.profiles import stored_profile
 
 
 @dataclass(repr=False)
-class Ledger(Answer):
+class Ledger(DataAnswer):
     gpu: str
     simulated: bool
     total_bytes: int | None  # None: the driver gives no figures
@@ -36,9 +36,6 @@ class Ledger(Answer):
     def tables(self) -> list[Table]:
         total = self.total_bytes or 1
         return [Table([{"part": name, "size_bytes": size, "share": size / total} for name, size in self.parts.items()])]
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def ledger(device: object = "auto") -> Ledger:
