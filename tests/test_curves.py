@@ -31,7 +31,7 @@ def test_two_axes_give_a_panel_for_each_value_and_a_line_for_each_gpu(tmp_path):
     ]
     picture = curve.plot("cost_bytes", "size")
     assert curve.plot("cost", "size").alt == picture.alt
-    assert list(picture.axes[0].lines[0].get_xdata()) == [1 << 10, 1 << 16, 1 << 20]
+    assert [label.get_text() for label in picture.axes[-1].get_xticklabels()] == ["1 KiB", "64 KiB", "1 MiB"]
     assert lines(picture)[1] == [[10 << 10, 10 << 16, 10 << 20], [20 << 10, 20 << 16, 20 << 20]]
     assert {"count 10", "GPU B (simulated)", "mine · seed 7", "64 KiB"} <= set(texts(picture))
     assert "never move, so only the table has them: page." in repr(curve)
@@ -250,4 +250,4 @@ def test_a_long_axis_labels_some_of_its_values_where_they_lie(tmp_path):
     for n in range(40):
         save(tmp_path, parameters={"n": 25 * n}, findings={"x": n})
     labels = gpumemlab.curves(tmp_path)["mine"].plot().axes[0].get_xticklabels()
-    assert 5 < len(labels) <= 13 and all(int(label.get_text()) == label.get_position()[0] for label in labels)
+    assert 5 < len(labels) <= 13 and all(int(label.get_text()) == 25 * label.get_position()[0] for label in labels)

@@ -21,9 +21,9 @@ SOURCE_COLUMNS = 110
 class Picture(Figure):
     """A figure that shows itself in a notebook and says where its figures come from."""
 
-    def __init__(self, source: str, panels: int = 1, height: float = HEIGHT, sharey: bool = False) -> None:
+    def __init__(self, source: str, panels: int = 1, height: float = HEIGHT, shared: bool = False) -> None:
         super().__init__((WIDTH, height * panels), DPI, layout="constrained")
-        self.subplots(panels, sharey=sharey)
+        self.subplots(panels, sharex=shared, sharey=shared)
         self.supxlabel(source[:SOURCE_COLUMNS], x=0.99, ha="right", fontsize=8, color="#666666")
         for ax in self.axes:
             ax.spines[["top", "right"]].set_visible(False)

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
-from itertools import count
 from typing import NamedTuple
 
 from ..model.sizes import parse_size
@@ -28,7 +27,7 @@ def as_number(value: str) -> float:
 
 
 class Axis:
-    """A parameter that varies. Its values are placed by their size, or one after another if they are words."""
+    """A parameter that varies. Its values are in order of size, unless they are words."""
 
     def __init__(self, name: str, axes: list[str], runs: list[Run]) -> None:
         self.name = name
@@ -38,10 +37,9 @@ class Axis:
         # The swept runs are those that differ from another on this axis alone.
         self.swept = [run for own in alike.values() if len(own) > 1 for run in own]
 
-        values = sorted(dict.fromkeys(run.values[name] for run in self.swept), key=as_number)
-        numbers = list(map(as_number, values))
-        self.numeric = len(set(filter(is_number, numbers))) == len(values)
-        self.places: dict[str, float] = dict(zip(values, numbers if self.numeric else count(), strict=False))
+        self.values = sorted(dict.fromkeys(run.values[name] for run in self.swept), key=as_number)
+        numbers = set(filter(is_number, map(as_number, self.values)))
+        self.numeric = len(numbers) == len(self.values)
 
 
 class Point(NamedTuple):

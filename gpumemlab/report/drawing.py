@@ -42,16 +42,15 @@ def draw(chart: Chart, most_panels: int = MOST_PANELS) -> Picture:
         del panels[most_panels:]
     styles = _styles([label for _, lines in panels for label in lines])
 
-    picture = Picture("", len(panels), sharey=True)
+    picture = Picture("", len(panels), shared=True)
     handles = {}
     for ax, (title, lines) in zip(picture.axes, panels, strict=True):
         for label, (gpu, line) in lines.items():
             handles[_wrapped(label)] = _draw_line(ax, chart.axis, gpu, line, styles[label])
         ax.set_title(_wrapped(title), loc="left", fontsize=9.5, y=1)
         ax.grid(axis="y", color=PALE)
-        _space_evenly(ax, list(chart.axis.places.values()))
-    _label_x(ax, chart.axis)  # of the lowest panel
-    _y_scale(ax, chart)  # which the panels share
+    _label_x(ax, chart.axis)  # the panels share both axes
+    _y_scale(ax, chart)
 
     picture.suptitle(textwrap.fill(chart.title, width=48), x=0.02, ha="left", size=11, weight="bold")
     picture.supylabel(finding_name(chart.quantity), fontsize=10)
@@ -108,8 +107,8 @@ def _styles(labels: list[str]) -> dict[str, dict[str, Any]]:
 
 
 def _draw_line(ax: Axes, axis: Axis, gpu: Gpu, line: Line, style: dict[str, Any]) -> Any:
-    places = list(axis.places.values())
-    medians, lows, highs = zip(*(line.get(value, MISSING) for value in axis.places), strict=True)
+    places = range(len(axis.values))  # even spaces suit steps and doublings alike, and show 1 MiB + 1 B beside 1 MiB
+    medians, lows, highs = zip(*(line.get(value, MISSING) for value in axis.values), strict=True)
     if lows != highs:
         ax.vlines(places, lows, highs, color=style["color"], linewidth=1)
         ax.fill_between(places, lows, highs, color=style["color"], alpha=0.18, linewidth=0, visible=axis.numeric)
@@ -119,20 +118,8 @@ def _draw_line(ax: Axes, axis: Axis, gpu: Gpu, line: Line, style: dict[str, Any]
     return ax.plot(places, medians, linestyle=linestyle, fillstyle="none", clip_on=False, **style)[0]
 
 
-def _space_evenly(ax: Axes, places: list[float]) -> None:
-    """Even spaces suit steps and doublings alike, and show 0, or 1 MiB + 1 B beside 1 MiB."""
-    from numpy import interp
-
-    steps = range(len(places))
-    ax.set_xscale("function", functions=(lambda x: interp(x, places, steps), lambda x: interp(x, steps, places)))
-    ax.tick_params("y", pad=8)  # clear of the first markers
-    # Making and measuring ticks takes most of the time of drawing.
-    ax.set_xticks([])
-    ax.yaxis.set_label_coords(0, 0)  # or else they are measured, to place a label that is empty
-
-
 def _label_x(ax: Axes, axis: Axis) -> None:
-    ax.set_xticks(list(axis.places.values()), [value[:24] for value in axis.places], rotation=30, ha="right")
+    ax.set_xticks(range(len(axis.values)), [value[:24] for value in axis.values], rotation=30, ha="right")
     if axis.numeric:
         ax.locator_params("x", nbins=MOST_TICKS)
     ax.set_xlabel(heading(axis.name))
