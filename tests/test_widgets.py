@@ -203,9 +203,9 @@ def test_a_box_reads_thousands_and_explains_what_it_refuses():
     ("device", "size", "count", "reason"),
     [
         ("sim:gtx690-windows", "1.5 GB", 1, "no block can span, the largest of 1.25 GiB (1,341,915,136 B)"),
-        ("sim:gtx690-windows", GiB, 2, "97,374,208 B short: the request alone is more than the 1.91 GiB"),
-        ("sim:rtx2070-windows", 400, 200_000, "the request with its waste"),
-        ("sim:gtx690-windows", "1 PiB", 10**9, "the request alone"),
+        ("sim:gtx690-windows", GiB, 2, "97,374,208 B more than the 1.91 GiB"),
+        ("sim:rtx2070-windows", 400, 200_000, "6,037,333,607 B more than the 6.58 GiB"),
+        ("sim:gtx690-windows", "1 PiB", 10**9, "more than the 1.91 GiB"),
     ],
 )
 def test_a_request_says_why_it_does_not_fit(device, size, count, reason):

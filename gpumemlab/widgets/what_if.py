@@ -90,17 +90,16 @@ def request_view(gpu: Profile, size: int, count: int) -> Html:
         if name in ALLOCATORS and ALLOCATORS[name].host:
             title += " of the host's memory"
         elif not packed.fits:
-            title += f" does not fit. {_why_not(regions, requested, cost)}"
+            title += f" does not fit. {_why_not(regions, cost)}"
         pieces.append(markup.bar({"requested": requested, "wasted": cost - requested}, title, scale_bytes))
     return markup.joined(*pieces)
 
 
-def _why_not(regions: list[int], requested: int, cost: int) -> str:
+def _why_not(regions: list[int], cost: int) -> str:
     free = sum(regions)
     if cost <= free:
         return f"Free memory lies in regions that no block can span, the largest of {_with_bytes(max(regions))}."
-    culprit = "the request alone" if requested > free else "the request with its waste"
-    return f"It is {cost - free:,} B short: {culprit} is more than the {format_size(free)} that can be allocated."
+    return f"It is {cost - free:,} B more than the {format_size(free)} that can be allocated."
 
 
 def heap_view(gpu: Profile, threads: int, block_size: int) -> Html:
