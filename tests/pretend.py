@@ -23,37 +23,60 @@ class Cache:
 
     def __init__(self, allocator, card):
         self.pool, self.live, self.peak, self.limit = build_pool(H100.allocators, allocator, card), {}, 0, 0
+        self.used = 0
+        self.history, self._noted_segments = None, {}
 
     def allocate(self, size):
         if self.limit and self.used_bytes() + size > self.limit:
             raise OutOfMemory(size)
         address = self.pool.allocate(size)
         self.live[address] = size
-        self.peak = max(self.peak, self.used_bytes())
+        self.used += size
+        self.peak = max(self.peak, self.used)
+        self._note("alloc", address, size)
         return address
 
     def free(self, address):
-        del self.live[address]
+        size = self.live.pop(address)
+        self.used -= size
         self.pool.free(address)
+        self._note("free_completed", address, size)
+
+    def record_history(self, enabled=True, **options):
+        self.history = [] if enabled else None
+        self._noted_segments = dict(self.pool.segments.reserved)
+
+    def _note(self, action, address, size):
+        if self.history is None:
+            return
+        before, now = self._noted_segments, self.pool.segments.reserved
+        if before != now:
+            changes = [("segment_free", *each[:2]) for each in before.values() if now.get(each[0]) != each]
+            changes += [("segment_alloc", *each[:2]) for each in now.values() if before.get(each[0]) != each]
+            self.history += [{"action": action, "addr": start, "size": size} for action, start, size in changes]
+            self._noted_segments = dict(now)
+        self.history.append({"action": action, "addr": address, "size": size})
 
     def segments(self):
-        """Each segment's blocks, as PyTorch lists them."""
+        """As PyTorch lists them."""
         for start, size, _, _ in self.pool.segments.reserved.values():
             blocks, end = [], start
             for address in sorted(address for address in self.live if start <= address < start + size):
-                blocks += [(address - end, "inactive"), (self.live[address], "active_allocated")]
-                end = address + self.live[address]
+                block = self.pool._blocks[address]
+                blocks += [(address - end, "inactive"), (block.size, "active_allocated")]
+                end = block.end
             blocks.append((start + size - end, "inactive"))
-            yield [{"size": size, "state": state} for size, state in blocks if size]
+            blocks = [{"size": size, "state": state} for size, state in blocks if size]
+            yield {"address": start, "total_size": size, "blocks": blocks}
 
     def used_bytes(self):
-        return sum(self.live.values())
+        return self.used
 
     def free_bytes(self):
         return self.pool.segments.total_bytes - self.used_bytes()
 
     def n_free_blocks(self):
-        return sum(block["state"] == "inactive" for blocks in self.segments() for block in blocks)
+        return sum(block["state"] == "inactive" for segment in self.segments() for block in segment["blocks"])
 
     def free_all_blocks(self):
         self.pool.trim()
@@ -186,7 +209,14 @@ class Process:
         def segments():
             common = {"device": self.home, "stream": 0, "segment_type": "large"}
             pool = (0, 1) if self.graphs else (0, 0)
-            return [common | {"segment_pool_id": pool, "blocks": blocks} for blocks in self.gpu.torch.segments()]
+            return [common | {"segment_pool_id": pool} | segment for segment in self.gpu.torch.segments()]
+
+        def snapshot():
+            return {
+                "allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": self.settings},
+                "segments": segments(),
+                "device_traces": [gpu.torch.history or [] for gpu in self.gpus],
+            }
 
         def reset_peak(ordinal):
             cache = cache_on(ordinal)
@@ -199,7 +229,10 @@ class Process:
 
         cuda = SimpleNamespace(
             is_initialized=lambda: True,
-            is_available=lambda: False,
+            is_available=lambda: True,
+            init=lambda: None,
+            get_rng_state_all=list,
+            set_rng_state_all=list,
             memory_allocated=lambda ordinal: cache_on(ordinal).used_bytes(),
             memory_reserved=lambda ordinal: cache_on(ordinal).pool.segments.total_bytes,
             memory_stats=lambda ordinal: {"requested_bytes.all.peak": cache_on(ordinal).peak},
@@ -210,9 +243,7 @@ class Process:
             get_per_process_memory_fraction=lambda ordinal: self.fraction,
             get_device_properties=lambda ordinal: SimpleNamespace(total_memory=self.size),
             current_stream=lambda ordinal: SimpleNamespace(cuda_stream=0),
-            memory=SimpleNamespace(
-                _snapshot=lambda: {"allocator_settings": {"PYTORCH_CUDA_ALLOC_CONF": self.settings}}
-            ),
+            memory=SimpleNamespace(_snapshot=snapshot, _record_memory_history=self.gpu.torch.record_history),
         )
         return SimpleNamespace(
             cuda=cuda,
@@ -222,7 +253,10 @@ class Process:
             optim=SimpleNamespace(Optimizer=Training),
             strided="strided",
             backends=SimpleNamespace(cuda=SimpleNamespace(cufft_plan_cache=[[], []])),
-            _C=SimpleNamespace(_cuda_clearCublasWorkspaces=lambda: setattr(self, "workspace", None)),
+            _C=SimpleNamespace(
+                _cuda_clearCublasWorkspaces=lambda: setattr(self, "workspace", None),
+                _cuda_isHistoryEnabled=lambda: self.gpu.torch.history is not None,
+            ),
         )
 
 

@@ -58,11 +58,11 @@ def test_it_returns_only_an_n_that_ran_in_a_row(limit, step, start):
         ran.append(n)
 
     n = fit(job, multiple_of=step, start=start).n
-    assert ran[-10:] == [n] * 10 and n % step == 0 and n >= 0.99 * limit * step
+    assert ran[-20:] == [n] * 20 and n % step == 0 and n >= 0.99 * limit * step
 
 
 @settings(max_examples=15)
-@given(st.integers(1, 5000), st.floats(0.05, 1), st.integers(2, 10))
+@given(st.integers(1, 5000), st.floats(0.05, 1), st.integers(2, 20))
 def test_an_n_that_dies_in_a_later_run_is_passed_over(runs_once, share, fatal_run):
     lasting, calls = max(1, int(runs_once * share)), []
 
@@ -86,11 +86,11 @@ def test_a_training_job_lasts_here_and_in_a_new_process(monkeypatch, gibibytes):
     assert lasting[0] == found.n >= 0.97 * lasting[-1]
 
 
-def test_the_request_that_failed_bounds_the_search_from_below(monkeypatch):
+def test_the_request_that_failed_says_where_to_search(monkeypatch):
     found = fit(Training(Process(monkeypatch, 80 * GiB)).step)
     _, _, first_long, *later = found.tries
     assert not first_long.fits and found.n < 0.9 * first_long.n
-    assert len(later) <= 4 and min(tried.n for tried in later) == found.n
+    assert len(later) <= 5 and later[0].n < 0.95 * first_long.n
 
 
 def test_a_job_that_accumulates_gradients_is_run_to_its_optimizers_step(monkeypatch):

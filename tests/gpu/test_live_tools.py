@@ -116,6 +116,37 @@ print(found, n)
 
 
 @needs_torch
+@pytest.mark.parametrize("settings", ["", "expandable_segments:True", "backend:cudaMallocAsync"])
+def test_fit_replays_pytorchs_history_and_turns_it_off_again(monkeypatch, settings):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", settings)
+    code = """
+import contextlib, torch, gpumemlab
+from gpumemlab.programs.fit.forecast import start_history, will_settle
+
+model = torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(8)]).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+
+def step(n):
+    optimizer.zero_grad()
+    model(torch.randn(n, 1024, device="cuda")).mean().backward()
+    optimizer.step()
+
+assert gpumemlab.fit(step, most=50_000).n == 50_000
+step(50_000)
+with contextlib.ExitStack() as clean_up:
+    history = start_history(clean_up)
+    assert bool(history) == (torch.cuda.get_allocator_backend() == "native")
+    if history:
+        step(50_000)
+        step(50_000)
+        reserved = torch.cuda.memory_reserved()
+        assert will_settle(history, 0, reserved) and not will_settle(history, 0, reserved - 1)
+assert not history or not torch._C._cuda_isHistoryEnabled()
+"""
+    script(code)
+
+
+@needs_torch
 def test_a_resumed_job_that_really_runs_out_of_memory_goes_on_bit_for_bit():
     code = """
 import torch

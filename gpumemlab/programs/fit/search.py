@@ -6,8 +6,7 @@ seconds while cuDNN builds kernels for it, so the search tries few.
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from functools import partial
+from functools import cache, partial
 
 from ...model.search import largest
 from ...model.sizes import round_up
@@ -25,11 +24,12 @@ TRAINING_AIM = 0.97
 TRAINING_PRECISION = 0.025
 
 
-def largest_lasting(trials: Trials, start: int, most: int, step: int) -> int:
-    """A multiple of `step`, or 0 if not even that lasts. `most` is a multiple of it too."""
-    runs_briefly = partial(trials.passes, runs=SHORT_RUNS)
-    n = min(round_up(start, step), most)
+def largest_lasting(trials: Trials, n: int, most: int, step: int) -> int:
+    """Starting at n, find a multiple of `step`, or 0 if not even that lasts. `most` is a multiple of it too."""
+    lasts = cache(trials.passes)
+    runs_briefly = partial(lasts, runs=SHORT_RUNS)
     while True:
+        n = min(round_up(n, step), most)
         ran = largest(runs_briefly, guess=n, limit=n, step=step, precision=0.5)  # halves n until it runs
         guess, is_trusted = _fills_memory(trials)
         if ran < n:
@@ -38,7 +38,6 @@ def largest_lasting(trials: Trials, start: int, most: int, step: int) -> int:
             break
         # A try at a third of the limit is quick, and unlikely to fail.
         n = max(2 * n, min(guess // 3, MAX_GROWTH * n))
-        n = min(round_up(n, step), most)
     if not ran:
         return 0
 
@@ -46,26 +45,17 @@ def largest_lasting(trials: Trials, start: int, most: int, step: int) -> int:
     precision = TRAINING_PRECISION if trials.trains else PRECISION
     if not guess:  # with no peak to read, no try ends early: so only the last ones are long
         n = most = largest(runs_briefly, n, most, step, precision)
-    elif trials.passes(n):
+    elif lasts(n):
         next_guess, _ = _fills_memory(trials)
         if next_guess <= n * (1 + precision):
             return n
     else:
-        n = most = _bisect_below(trials, n, step, precision)
-    return largest(trials.passes, n, most, step, precision)
-
-
-def _bisect_below(trials: Trials, failed_n: int, step: int, precision: float) -> int:
-    """The largest size that lasts between `failed_n` and the one whose failed request would fit; or else that one.
-
-    Fragmentation can cost a job anything from a hundredth to a quarter of the memory, and the request shows which.
-    """
-    share = trials.available_bytes / max(trials.wanted_bytes, trials.available_bytes, 1)
-    lowest = max(step, int(share * failed_n) // step * step)
-    stride = max(step, int(precision * lowest) // step * step)
-    sizes = range(lowest + stride, failed_n, stride)
-    lasting = bisect_left(sizes, True, key=lambda n: not trials.passes(n))
-    return lowest + lasting * stride
+        # Fragmentation can cost a job anything from a hundredth to a quarter of the memory. The limit lies between n
+        # and the size at which the request that failed would fit.
+        share = trials.available_bytes / max(trials.wanted_bytes, trials.available_bytes, 1)
+        most = n - step
+        n = int(n * (1 + share) / 2)
+    return largest(lasts, n, most, step, precision)
 
 
 def _fills_memory(trials: Trials) -> tuple[int, bool]:

@@ -10,23 +10,23 @@ from __future__ import annotations
 import gc
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ...device import driver
 from ...device.devices import visible_gpus
 from ...device.pools import TorchPool, each_pool, is_private, reserved_bytes, trim_pools, working_ordinal
 from ...device.sharing import require_alone
 from ..errors.failures import find_failures
 from ..errors.recognise import is_out_of_memory
+from .forecast import start_history, will_settle
+from .meter import PeakMeter
 from .saved_state import SavedState
 
 FEWEST_RUNS = 3  # in a row, to show that a size lasts
-MOST_RUNS = 10
+MOST_RUNS = 20
 SPARE_SHARE = 0.05  # of the memory that is free between runs
 MOST_CALLS = 64  # in one run, to reach an optimizer's step
 
@@ -47,10 +47,12 @@ class Try:
 
 class Trials:
     def __init__(self, job: Callable[[int], object], ordinal: int | None, allow_fill: bool, quiet: bool) -> None:
-        self._job, self._named_ordinal, self._allow_fill, self._quiet = job, ordinal, allow_fill, quiet
+        self._job = job
+        self._named_ordinal = ordinal
+        self._allow_fill = allow_fill
+        self._quiet = quiet
         self._saved = SavedState()
         self._calls = MOST_CALLS if self._saved.has_optimizer else 1
-        self._verdicts: dict[tuple[int, int], bool] = {}  # by n and runs
         self._first_groups: WeakKeyDictionary[Any, list[dict[str, Any]]] = WeakKeyDictionary()  # by optimizer
         self.tries: list[Try] = []
         self.trains = self._stepped = False  # whether the job has stepped an optimizer: ever, and in this run
@@ -68,39 +70,37 @@ class Trials:
 
     def passes(self, n: int, runs: int = MOST_RUNS) -> bool:
         """Whether the job runs that many times in a row at n, or until it is clear that it would."""
-        if (n, runs) in self._verdicts:
-            return self._verdicts[n, runs]
         if self._ordinal is not None and not self._allow_fill:
             require_alone(visible_gpus()[self._ordinal])
-        try:
-            tried = self._try(n, runs)
-        finally:
-            self._undo()
+        with ExitStack() as clean_up:
+            clean_up.callback(self._undo)
+            tried = self._try(n, runs, clean_up)
         self.tries.append(tried)
         if not self._quiet:
             print(f"try {len(self.tries)}: {tried}", file=sys.stderr)
         # A cache that never settles fails by chance in a nearly full memory, though it ran this time.
         spare = SPARE_SHARE * (self.available_bytes - self.resting_bytes)
         is_lucky = tried.runs == MOST_RUNS and tried.peak_bytes and tried.peak_bytes + spare > self.available_bytes
-        self._verdicts[n, runs] = tried.fits and not is_lucky
-        if not tried.fits:
-            self._verdicts[n, MOST_RUNS] = False
-        return self._verdicts[n, runs]
+        return tried.fits and not is_lucky
 
-    def _try(self, n: int, runs: int) -> Try:
+    def _try(self, n: int, runs: int, clean_up: ExitStack) -> Try:
         began = time.perf_counter()
         peak = 0
-        caches = None
+        caches = history = None
         for run in range(1, runs + 1):
+            if run == FEWEST_RUNS - 1:
+                history = start_history(clean_up)
             peak_of_run = self._run(n)
             if peak_of_run is None:
                 return Try(n, False, None, time.perf_counter() - began, run)
             peak = max(peak, peak_of_run)
-            caches_before = caches
+            caches_before: object = caches
             caches = [(pool.allocated_bytes(), pool.reserved_bytes()) for pool in each_pool(self._ordinal)]
-            # A job can die as late as its tenth step while the pools still trade segments with the driver.
+            # A job can die as late as its twelfth step while the pools still trade segments with the driver.
             # Once a run leaves them as it found them, the runs to come repeat it.
             if peak and run >= FEWEST_RUNS and caches == caches_before:
+                break
+            if history and run == FEWEST_RUNS and will_settle(history, self._ordinal, self.available_bytes):
                 break
         self.resting_bytes = self.resting_bytes or PeakMeter(self._ordinal).start.total()
         return Try(n, True, peak or None, time.perf_counter() - began, run)
@@ -160,61 +160,3 @@ class Trials:
 
     def _allocated_bytes(self) -> int:
         return sum(pool.allocated_bytes() for pool in each_pool(self._ordinal))
-
-
-class PeakMeter:
-    """How far each pool rises from the moment that this is made."""
-
-    def __init__(self, ordinal: int | None) -> None:
-        self.start: Counter[str] = Counter()  # by library
-        self._cupy_level: Counter[int] = Counter()  # above its start, by GPU
-        self._cupy_rise: Counter[int] = Counter()
-        for pool in each_pool(ordinal):
-            self.start[pool.library] = pool.allocated_bytes()
-            if isinstance(pool, TorchPool):
-                sys.modules["torch"].cuda.reset_peak_memory_stats(ordinal)
-                self.start[pool.library] = _torch_peak(ordinal)
-
-    def watching_cupy(self) -> AbstractContextManager[object]:
-        """CuPy keeps no peak of its own."""
-        if not (cupy := sys.modules.get("cupy")):
-            return nullcontext()
-        level = self._cupy_level
-        rise = self._cupy_rise
-
-        class Hook(cupy.cuda.MemoryHook):  # type: ignore[name-defined]
-            name = "gpumemlab.fit"
-
-            def malloc_postprocess(self, device_id: int, mem_size: int, mem_ptr: int, **details: Any) -> None:
-                if mem_ptr:
-                    level[device_id] += mem_size
-                    rise[device_id] = max(rise[device_id], level[device_id])
-
-            def free_postprocess(self, device_id: int, mem_size: int, **details: Any) -> None:
-                level[device_id] -= mem_size
-
-        return Hook()
-
-    def read(self, ordinal: int | None) -> tuple[int, int]:
-        """The pools' peak and the most that it could have been; zeros where the job drew on none of them."""
-        if ordinal is None or not (context := driver.own_context(ordinal)):
-            return 0, 0
-        total = 0
-        reserved = 0
-        headrooms = []
-        for pool in each_pool(ordinal):
-            start = self.start[pool.library]
-            peak = _torch_peak(ordinal) if isinstance(pool, TorchPool) else start + self._cupy_rise[ordinal]
-            total += peak
-            reserved += pool.reserved_bytes()
-            if peak > start:  # a limit binds only a job that draws on its pool
-                headrooms.append((pool.limit_bytes() or context["total"]) - peak)
-        if not headrooms:
-            return 0, 0
-        return total, min(context["free"] + reserved, total + min(headrooms))
-
-
-def _torch_peak(ordinal: int | None) -> int:
-    """The requested bytes grow more smoothly than the allocated ones, but cudaMallocAsync counts only the latter."""
-    stats = sys.modules["torch"].cuda.memory_stats(ordinal)
-    return stats.get("requested_bytes.all.peak") or stats.get("allocated_bytes.all.peak", 0)
