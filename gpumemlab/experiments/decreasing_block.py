@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from pandas import DataFrame
 
-LOOPS = ["classic", "fill"]
+LOOPS: list[Any] = ["classic", "fill"]
 CODE = """\
 #include <cuda_runtime.h>
 #include <vector>
@@ -65,7 +65,7 @@ class BlockParameters(Parameters):
         default=[1000 * MiB, 800 * MiB, 300 * MiB], min_length=1, max_length=100, description="the first block sizes"
     )
     loops: Annotated[list[Loop], Listed, Distinct] = Field(
-        default=list(LOOPS), min_length=1, description="the loops that fill the GPU from each start"
+        default=LOOPS, min_length=1, description="the loops that fill the GPU from each start"
     )
 
 
@@ -104,7 +104,6 @@ def descend(gpu: GPU, loop: Callable[[GPU, int], object], start: int) -> tuple[l
 
 
 def _measure(gpu: GPU, parameters: BlockParameters) -> Measurement:
-    gpu.require_fill()
     found = Measurement()
     page = measure_rules(gpu, "malloc", found.profile["allocators"]).page_bytes
     free = gpu.free_memory()
@@ -125,9 +124,8 @@ def _measure(gpu: GPU, parameters: BlockParameters) -> Measurement:
                 found.add("outcome", strategy=name, start_bytes=start, **end)
 
     found.profile |= fields
-    left_by_loops = [row["stranded_bytes"] for row in found.rows("outcome")]
     largest = regions[0].size
-    withheld = min([fields["withheld_bytes"], *left_by_loops])
+    withheld = fields["withheld_bytes"]
     found.findings = {
         "free_bytes": free,
         "largest_block_bytes": largest,
@@ -151,7 +149,11 @@ def measure(session: Session, parameters: BlockParameters) -> Measurement:
     This finds the largest block, and then fills the GPU with each of `loops` from each of `starts`. A loop of your own
     is a function of the handle and the first block size.
     """
+    # Now and then a context is a page or two short for its whole life, which only another context can show.
+    in_another_context = session.run(GPU.largest_block)
     found = session.run(_measure, parameters)
+    if found.findings["largest_block_bytes"] < in_another_context:
+        found = session.run(_measure, parameters)
     worst_first = sorted(found.rows("outcome"), key=itemgetter("stranded_bytes"), reverse=True)
     for worst, *_ in grouped(worst_first, itemgetter("strategy")).values():
         sentence = "The {strategy} loop leaves up to {stranded_bytes} free, from a start of {start_bytes:exact}"
@@ -179,6 +181,11 @@ def descent(table: DataFrame, title: str, ax: Axes) -> Axes:
 
 LEFT_FREE = bar_plot("stranded", "outcome", "free at the end", "from {start_bytes:exact}", stranded_bytes="{strategy}")
 EXPERIMENT = Experiment(
-    "decreasing-block", BlockParameters, measure, [Plot("descent", "descent", descent), LEFT_FREE], overlay=LEFT_FREE
+    "decreasing-block",
+    BlockParameters,
+    measure,
+    [Plot("descent", "descent", descent), LEFT_FREE],
+    overlay=LEFT_FREE,
+    processes=2,
 )
 decreasing_block = public_function(EXPERIMENT)
