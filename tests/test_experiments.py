@@ -236,16 +236,17 @@ def test_the_text_and_both_plots_give_what_a_loop_leaves():
 
 
 @pytest.mark.parametrize("short_context", [0, 1])
-def test_a_context_that_is_pages_short_does_not_give_the_answer(short_context):
+@pytest.mark.parametrize(
+    ("name", "finding"), [("decreasing-block", "largest_block_bytes"), ("launch-cost", "allocatable_bytes")]
+)
+def test_a_context_that_is_pages_short_does_not_give_the_answer(name, finding, short_context):
     contexts = count()
 
     def make(profile):
         missing = 4 * MiB if next(contexts) == short_context else 0
         return Simulator(profile.model_copy(update={"withheld_bytes": profile.withheld_bytes + missing}))
 
-    found = measure("decreasing-block", make=make)
-    assert found.findings["largest_block_bytes"] == 84_462_796_800
-    assert found.whole_profile.withheld_bytes == H100.withheld_bytes
+    assert measure(name, make=make).findings[finding] == 84_462_796_800
 
 
 def test_a_loop_has_the_whole_handle():

@@ -22,7 +22,7 @@ from ..plots.colours import colours_for
 from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
 from ..results.results import grouped
-from .definition import Experiment, Measurement, Parameters, Plot, with_progress
+from .definition import Experiment, Measurement, Parameters, Plot, best_of_two, with_progress
 from .methods import Distinct, LoggedGPU, Method, StoredByName, method_name, one_of
 from .result import public_function
 from .rows import bar_plot, worded
@@ -104,6 +104,7 @@ def descend(gpu: GPU, loop: Callable[[GPU, int], object], start: int) -> tuple[l
 
 
 def _measure(gpu: GPU, parameters: BlockParameters) -> Measurement:
+    gpu.require_fill()
     found = Measurement()
     page = measure_rules(gpu, "malloc", found.profile["allocators"]).page_bytes
     free = gpu.free_memory()
@@ -149,11 +150,7 @@ def measure(session: Session, parameters: BlockParameters) -> Measurement:
     This finds the largest block, and then fills the GPU with each of `loops` from each of `starts`. A loop of your own
     is a function of the handle and the first block size.
     """
-    # Now and then a context is a page or two short for its whole life, which only another context can show.
-    in_another_context = session.run(GPU.largest_block)
-    found = session.run(_measure, parameters)
-    if found.findings["largest_block_bytes"] < in_another_context:
-        found = session.run(_measure, parameters)
+    found = best_of_two(lambda: session.run(_measure, parameters), "largest_block_bytes")
     worst_first = sorted(found.rows("outcome"), key=itemgetter("stranded_bytes"), reverse=True)
     for worst, *_ in grouped(worst_first, itemgetter("strategy")).values():
         sentence = "The {strategy} loop leaves up to {stranded_bytes} free, from a start of {start_bytes:exact}"
@@ -181,11 +178,6 @@ def descent(table: DataFrame, title: str, ax: Axes) -> Axes:
 
 LEFT_FREE = bar_plot("stranded", "outcome", "free at the end", "from {start_bytes:exact}", stranded_bytes="{strategy}")
 EXPERIMENT = Experiment(
-    "decreasing-block",
-    BlockParameters,
-    measure,
-    [Plot("descent", "descent", descent), LEFT_FREE],
-    overlay=LEFT_FREE,
-    processes=2,
+    "decreasing-block", BlockParameters, measure, [Plot("descent", "descent", descent), LEFT_FREE], overlay=LEFT_FREE
 )
 decreasing_block = public_function(EXPERIMENT)

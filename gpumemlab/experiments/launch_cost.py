@@ -19,7 +19,7 @@ from ..model.sizes import KiB, MiB, exact_size, format_size
 from ..plots.colours import ORANGE
 from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
-from .definition import Experiment, Measurement, Parameters, Plot
+from .definition import Experiment, Measurement, Parameters, Plot, best_of_two
 from .result import public_function
 from .rows import bar_plot
 
@@ -43,7 +43,7 @@ class LaunchParameters(Parameters):
 def _unavoidable(gpu: GPU, found: Measurement) -> None:
     """Go from the GPU's total down to what a process that has run one kernel can allocate."""
     startup = gpu.startup
-    context = gpu.startup.context_bytes
+    context = startup.context_bytes
     total = startup.total_bytes + (startup.driver_reserve_bytes or 0)
     parts = {
         "driver reserve": startup.driver_reserve_bytes,
@@ -124,7 +124,9 @@ def measure(session: Session, parameters: LaunchParameters) -> Measurement:
     This measures what every process uses, and then what these options would add: a `stack` limit, a device `heap`, and
     a cuFFT plan of `fft_batch` transforms for each of `fft_lengths`.
     """
-    found = retry_if_disturbed(session, session.run, _measure, parameters, key=_own_costs)
+    found = best_of_two(
+        lambda: retry_if_disturbed(session, session.run, _measure, parameters, key=_own_costs), "allocatable_bytes"
+    )
     end = found.rows("waterfall")[-1]
     total = found.findings["card_bytes"]
     left = end["size_bytes"]

@@ -66,8 +66,9 @@ def measure(session: Session, parameters: MultiParameters) -> Measurement:
         found.unanswered = "not every GPU could be measured"
 
     if mirrors:
-        answer = "The GPUs are mirrored: a block on cuda:{allocated_on} also took memory from cuda:{seen_on}"
-        answer = worded(answer, mirrors[0])
+        answer = worded(
+            "The GPUs are mirrored: a block on cuda:{allocated_on} also took memory from cuda:{seen_on}", mirrors[0]
+        )
         found.advice.append("Choose “Disable multi-GPU mode” (SLI) in the NVIDIA control panel, then run this again.")
     elif others:
         answer = "The GPUs are independent: a block takes memory only from its own GPU"

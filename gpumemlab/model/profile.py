@@ -78,8 +78,7 @@ class Profile(Schema):
         return self.model_dump(exclude_defaults=True) | self.model_dump(include=_FINDINGS & self.model_fields_set)
 
     def to_json(self) -> str:
-        data = {"format_version": FORMAT_VERSION} | self.stated()
-        return json.dumps(data, indent=2) + "\n"
+        return json.dumps({"format_version": FORMAT_VERSION} | self.stated(), indent=2) + "\n"
 
     def rules(self, allocator: str) -> Rules:
         return self.allocators.get(allocator) or self._lacks(allocator)
