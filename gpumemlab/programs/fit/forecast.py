@@ -43,14 +43,16 @@ def _settles(snapshot: Snapshot, available_bytes: int) -> bool:
     trace = snapshot.trace
     end = len(trace)
     blocks = (len(trace.sizes) - snapshot.earlier) // 2  # of one run
+    # A run that frees as many blocks as it allocates has two events for each, so two such runs have four.
     frees_as_many = end == snapshot.earlier + 4 * blocks
     runs_are_alike = trace.sizes[-blocks:] == trace.sizes[snapshot.earlier : -blocks]
     if not (0 < end <= MOST_EVENTS and frees_as_many and runs_are_alike):
         return False
     for _ in range(RUNS_AHEAD):
         _repeat_last_run(trace, blocks)
-    reserved = snapshot.replayed({}).used
+    reserved = snapshot.replayed({}).used  # after each event, on a GPU with no limit
     is_exact = reserved[end - 1] == snapshot.recorded.used[-1]
+    # The cache has settled if the last run ends with what was reserved at its first event.
     return is_exact and reserved[-2 * blocks] == reserved[-1] <= available_bytes
 
 
