@@ -33,6 +33,15 @@ def seeded():
     random.seed(0)
 
 
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="trace.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
 @pytest.fixture(scope="session")
 def full_run(tmp_path_factory):
     done = cli("run", "--device", "sim:h100", "--out", tmp_path_factory.mktemp("é full run {x}"), "--json")

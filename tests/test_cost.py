@@ -18,15 +18,6 @@ JOBS = DATA / "jobs"
 SNAPSHOT = gzip.decompress((DATA / "traces/resnet18-snapshot.pickle.gz").read_bytes())
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="trace.csv"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
-
-    return write
-
-
 def cost(trace, allocator=None, device="sim:h100"):
     return gpumemlab.cost(trace, allocator, device)
 

@@ -25,15 +25,6 @@ def read_traces(path):
     return parse_traces(path.read_text(), path.name)
 
 
-@pytest.fixture
-def write(tmp_path):
-    def write(content, name="trace.csv"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
-
-    return write
-
-
 @pytest.mark.parametrize(
     "text",
     [
