@@ -146,10 +146,10 @@ def explain(
             print("Paste the error, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", file=sys.stderr)
     elif len(files) == 1:  # which may be a log
         source = files[0]
-    answer = gpumemlab.explain(
+    answer: Any = gpumemlab.explain(
         source, settings=settings, gpu_memory=gpu_memory, capacity=capacity, gpu=gpu, device=device, html=html
     )
-    cannot_tell = (gpu_memory or capacity) and answer.to_dict()["fits"] is None
+    cannot_tell = (gpu_memory or capacity) and answer.fits is None  # only a recording takes a budget
     return _answer(answer, as_json, not cannot_tell)
 
 

@@ -18,14 +18,13 @@ import psutil
 
 from ..model.errors import InputError
 from ..model.profile import Profile
-from ..plots.marks import alt_text
+from ..plots.marks import DPI, alt_text
 from ..results.files import csv_bytes, writable_folder
 from ..results.results import Bundle, Provenance, Record, as_word
 from .devices import SIMULATED, DeviceInfo
 from .workers import Session
 
 UNNAMED = "experiment"
-DPI = 110
 
 
 def new_record(experiment: str, device: DeviceInfo, versions: Mapping[str, str], **fields: Any) -> Record:

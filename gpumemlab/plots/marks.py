@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 HEIGHT = 4.2  # of a plot, in inches
+DPI = 110
 TITLE_COLUMNS = 64
 MARKERS = "os^Dvx+<>"
 Series = Mapping[str, Mapping[str, float]]  # by series, then by category

@@ -11,7 +11,7 @@ from matplotlib.colors import to_rgba_array
 
 from ..model.layout import WHOLE_SEGMENT, Array, Layout, Moment, Ranges
 from ..model.sizes import ceil_div
-from .colours import ALLOCATED, RETURNED, STRANDED, YELLOW
+from .colours import ALLOCATED, PALE, STRANDED, YELLOW
 from .marks import finish
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 # In their order within a page.
-COLOURS = {"allocated": ALLOCATED, "stranded": STRANDED, "cached": YELLOW, "not reserved": RETURNED}
+COLOURS = {"allocated": ALLOCATED, "stranded": STRANDED, "cached": YELLOW, "not reserved": PALE}
 MOST_SPARSE = 4  # pages that are drawn, for each that is reserved at the peak
 STRIP_EVENTS = 48
 STRIP_TILES = 64

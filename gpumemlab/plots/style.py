@@ -10,11 +10,10 @@ from matplotlib.figure import Figure
 from matplotlib.text import Text
 from PIL import Image
 
-from .marks import HEIGHT, alt_text
+from .marks import DPI, HEIGHT, alt_text
 from .markup import Html, image
 
 WIDTH = 8
-DPI = 110
 SOURCE_COLUMNS = 110
 
 

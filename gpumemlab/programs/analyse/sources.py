@@ -200,7 +200,7 @@ def sources_on(given: Any, gpu: int | None) -> list[Source]:
 
 
 def fullest(given: Any, gpu: int | None = None) -> Source:
-    return max(sources_on(given, gpu), key=lambda source: source.trace.peak_with(source.trace.sizes))
+    return max(sources_on(given, gpu), key=lambda source: source.peak_bytes)
 
 
 def read_trace(path: str | Path, gpu: int | None = None) -> Trace:

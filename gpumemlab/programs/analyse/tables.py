@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 
-from ...model.sizes import MiB
+from ...model.pytorch import PAGE
 from ...plots.answer import Row, Table
 from ...plots.text import counted, heading
 from .diagnosis import Diagnosis
 
 MOST_ROWS = 8
 USUAL_MINIMUM = 1.08  # a pool usually needs less than this many times what is allocated, and a page
-PAGE = 2 * MiB
 INFERENCE = "No backward pass was recorded: this is inference, with no gradients or optimizer state."
 
 

@@ -211,7 +211,7 @@ def from_cupy(events: Iterable[tuple[Any, ...]], name: str) -> list[Source]:
                 trace.allocate(block, size, line_of(stack), allocator, stream)
             else:
                 trace.fail(size, line_of(stack), allocator, stream, free_bytes)
-    return [Source(trace, name, gpu) for gpu, trace in by_gpu.items() if trace or trace.failures]
+    return [Source(trace, name, gpu) for gpu, trace in by_gpu.items() if not trace.is_empty]
 
 
 def is_snapshot_name(path: Path) -> bool:
