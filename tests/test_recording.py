@@ -96,6 +96,23 @@ print(len(recording.trace) < 110, recording.peak_bytes, "last part" in repr(reco
     assert with_cupy(code) == ["True 1024 True"]
 
 
+def test_a_history_that_lost_its_start_cannot_tell_the_peak(tmp_path):
+    code = f"""
+from gpumemlab.programs.record import recording as module
+module.MOST_EVENTS = 100
+with gpumemlab.record(quiet=True) as recording:
+    cupy.empty(1_000_000)
+    for _ in range(5000):
+        cupy.empty(24)
+recording.save({str(tmp_path / "saved.csv")!r})
+print(recording.verdict()[0].startswith("Cannot tell"))
+for source in recording, {str(tmp_path / "saved.csv")!r}:
+    answer = gpumemlab.cost(source, device="sim:h100")
+    print(answer.verdict()[0].startswith("Cannot tell"), answer.fits)
+"""
+    assert with_cupy(code) == ["True", "True None", "True None"]
+
+
 def test_an_allocator_that_hides_its_blocks_is_mentioned():
     code = """
 with gpumemlab.record():

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from ...model.errors import InputError
 from ...model.sizes import format_size
-from ...model.trace import Trace
+from ...model.trace import AccountRow, Trace
 from ...plots.answer import Answer, Row, Table
 from ...plots.markup import Html
 from ...results.files import write_file
@@ -115,10 +115,11 @@ class Recording(Answer):
             after = cuda.get_allocator()
         if after != watched and _hookless(cuda, after):
             self.notes.append("CuPy's allocator was changed while recording, which hid it: set it beforehand.")
-        self._sources += from_cupy(history.events(), "CuPy")
         self._cupy_stacks = history.stacks
-        if history.starts_mid_run:
-            self.notes.append(f"CuPy {WRAPPED}")
+        for source in from_cupy(history.events(), "CuPy"):
+            if history.starts_mid_run:  # marked as `trace` does, so that `cost` and a saved file know it too
+                source.trace.account = [AccountRow("partial", 0, f"CuPy {WRAPPED}")]
+            self._sources.append(source)
 
     @property
     def sources(self) -> list[Source]:
@@ -174,6 +175,8 @@ class Recording(Answer):
             return ["Recorded no allocation by CuPy or PyTorch on a GPU."]
         name, *others = self.traces
         verdict = [f"{name} has {format_size(self.peak_bytes)} allocated at its peak."]
+        if self.trace.account:  # its only row says that the history lost its start
+            verdict = [f"Cannot tell the peak: CuPy {WRAPPED}"]
         if self.trace.failures:
             failure = self.trace.failures[-1]
             verdict.append(f"Out of memory: {failure.where} asked for {format_size(failure.size)}.")
