@@ -1,7 +1,6 @@
 import inspect
 import random
 import threading
-from itertools import count
 
 import pytest
 from hypothesis import given
@@ -233,20 +232,6 @@ def test_the_text_and_both_plots_give_what_a_loop_leaves():
     result = gpumemlab.decreasing_block("sim:h100")
     for words in repr(result), result.plot("descent").alt, result.plot("stranded").alt:
         assert "up to 4.19 MiB" in words and "5.31" not in words
-
-
-@pytest.mark.parametrize("short_context", [0, 1])
-@pytest.mark.parametrize(
-    ("name", "finding"), [("decreasing-block", "largest_block_bytes"), ("launch-cost", "allocatable_bytes")]
-)
-def test_a_context_that_is_pages_short_does_not_give_the_answer(name, finding, short_context):
-    contexts = count()
-
-    def make(profile):
-        missing = 4 * MiB if next(contexts) == short_context else 0
-        return Simulator(profile.model_copy(update={"withheld_bytes": profile.withheld_bytes + missing}))
-
-    assert measure(name, make=make).findings[finding] == 84_462_796_800
 
 
 def test_a_loop_has_the_whole_handle():

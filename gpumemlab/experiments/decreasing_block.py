@@ -22,7 +22,7 @@ from ..plots.colours import colours_for
 from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
 from ..results.results import grouped
-from .definition import Experiment, Measurement, Parameters, Plot, best_of_two, with_progress
+from .definition import Experiment, Measurement, Parameters, Plot, with_progress
 from .methods import Distinct, LoggedGPU, Method, StoredByName, method_name, one_of
 from .result import public_function
 from .rows import bar_plot, worded
@@ -150,7 +150,7 @@ def measure(session: Session, parameters: BlockParameters) -> Measurement:
     This finds the largest block, and then fills the GPU with each of `loops` from each of `starts`. A loop of your own
     is a function of the handle and the first block size.
     """
-    found = best_of_two(lambda: session.run(_measure, parameters), "largest_block_bytes")
+    found = session.run(_measure, parameters)
     worst_first = sorted(found.rows("outcome"), key=itemgetter("stranded_bytes"), reverse=True)
     for worst, *_ in grouped(worst_first, itemgetter("strategy")).values():
         sentence = "The {strategy} loop leaves up to {stranded_bytes} free, from a start of {start_bytes:exact}"

@@ -72,14 +72,6 @@ class Measurement(BaseModel):
             raise Skipped("; ".join(dict.fromkeys(self.skipped.values())))
 
 
-def best_of_two(measure: Callable[[], Measurement], finding: str) -> Measurement:
-    """Measure in two contexts, and keep the one that could allocate more.
-
-    Now and then a context is a page or two short for its whole life, which only another context can show.
-    """
-    return max(measure(), measure(), key=lambda found: found.findings.get(finding, 0))
-
-
 def with_progress(gpu: GPU, items: Collection[T], doing: str) -> Iterator[T]:
     """Give the items in turn, and tell whoever waits for the measurement how far it is."""
     for done, item in enumerate(items):

@@ -19,7 +19,7 @@ from ..model.sizes import KiB, MiB, exact_size, format_size
 from ..plots.colours import ORANGE
 from ..plots.marks import byte_axis, finish
 from ..plots.text import Row
-from .definition import Experiment, Measurement, Parameters, Plot, best_of_two
+from .definition import Experiment, Measurement, Parameters, Plot
 from .result import public_function
 from .rows import bar_plot
 
@@ -124,9 +124,7 @@ def measure(session: Session, parameters: LaunchParameters) -> Measurement:
     This measures what every process uses, and then what these options would add: a `stack` limit, a device `heap`, and
     a cuFFT plan of `fft_batch` transforms for each of `fft_lengths`.
     """
-    found = best_of_two(
-        lambda: retry_if_disturbed(session, session.run, _measure, parameters, key=_own_costs), "allocatable_bytes"
-    )
+    found = retry_if_disturbed(session, session.run, _measure, parameters, key=_own_costs)
     end = found.rows("waterfall")[-1]
     total = found.findings["card_bytes"]
     left = end["size_bytes"]

@@ -5,6 +5,8 @@ import threading
 import pytest
 
 import gpumemlab
+from gpumemlab.device.devices import resolve
+from gpumemlab.device.workers import Session
 from gpumemlab.model.sizes import round_up
 
 pytestmark = pytest.mark.gpu
@@ -70,6 +72,17 @@ def test_the_run_after_a_killed_one_finds_the_true_largest_block(profile):
         threading.Timer(1.5, killed.kill).start()
         with gpumemlab.gpu() as gpu:
             assert gpu.largest_block() == profile.free_bytes - profile.withheld_bytes
+
+
+def test_a_context_just_after_one_that_freed_the_whole_gpu_has_the_true_largest_block(profile):
+    def measure_then_fill_and_free(gpu):
+        largest = gpu.largest_block()
+        gpu.free([gpu.allocate(1 << 30) for _ in range(largest >> 30)])
+        return largest
+
+    with Session(resolve(), processes=6) as session:
+        found = [session.run(measure_then_fill_and_free) for _ in range(6)]
+    assert found == [profile.free_bytes - profile.withheld_bytes] * 6
 
 
 def test_only_the_retained_pool_keeps_its_memory_at_a_sync():
