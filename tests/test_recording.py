@@ -1,6 +1,8 @@
 import csv
 import os
+import sys
 
+import pytest
 from support import TESTS, script
 
 from gpumemlab.model.sizes import MiB
@@ -111,6 +113,34 @@ for source in recording, {str(tmp_path / "saved.csv")!r}:
     print(answer.verdict()[0].startswith("Cannot tell"), answer.fits)
 """
     assert with_cupy(code) == ["True", "True None", "True None"]
+
+
+@pytest.mark.parametrize(
+    ("own_entries", "tensors", "is_whole"),
+    [(0, 20, True), (0, 200, False), (50, 10, True), (50, 20, False), (900, 200, True)],
+)
+def test_a_pytorch_history_that_wrapped_cannot_tell_the_peak(own_entries, tensors, is_whole):
+    code = f"""
+import torch, gpumemlab
+from types import SimpleNamespace
+from gpumemlab.programs.record import recording as module
+module.MOST_EVENTS = 100
+torch.pool = SimpleNamespace(cuInit=lambda flags: 0, take=lambda size: 0)
+if {own_entries}:
+    torch.cuda.memory._record_memory_history(max_entries={own_entries})
+    torch.empty(512)
+with gpumemlab.record(quiet=True) as recording:
+    torch.empty(20 << 20)
+    for _ in range({tensors}):
+        torch.empty(512)
+print(recording.verdict()[0])
+print(recording.plot().axes[0].get_title("left"))
+"""
+    library = TESTS / "stand_in_pools/torch_only/site-packages"
+    said = script(
+        code, env=os.environ | {"PYTHONPATH": os.pathsep.join([str(library), *sys.path]), "STAND_IN_POOL": ""}
+    )
+    assert said.count("20 MiB" if is_whole else "Cannot tell") == 2
 
 
 def test_an_allocator_that_hides_its_blocks_is_mentioned():

@@ -96,6 +96,14 @@ torch.empty(321, device="cuda")
 sizes = [entry["size"] for entry in torch.cuda.memory._snapshot()["device_traces"][0] if entry["action"] == "alloc"]
 assert sizes == [123 * 4, 321 * 4], "the user's own history goes on"
 assert 123 * 4 not in inner.trace.sizes and [failure.size for failure in inner.trace.failures] == [200 << 30]
+assert not any(each.verdict()[0].startswith("Cannot tell") for each in (before_any_cuda, sound, leaky, inference, inner))
+
+torch.cuda.memory._record_memory_history(None)
+torch.cuda.memory._record_memory_history(stacks="python", max_entries=100)
+torch.empty(123, device="cuda")
+with gpumemlab.record(quiet=True) as wrapped:
+    train(3, leak=False)
+assert wrapped.verdict()[0].startswith("Cannot tell")
 ''')
 """
 

@@ -83,15 +83,21 @@ class Recording(Answer):
             yield
             return
         history.start()
-        started_at = max((entry["time_us"] for entries in _lists(history.snapshot()) for entry in entries), default=-1)
+        before = history.snapshot()
+        started_at = max((entry["time_us"] for entries in _lists(before) for entry in entries), default=-1)
         yield
         snapshot = history.snapshot()
         history.stop()
+        # A history is a ring. It has wrapped if it is full, or has lost all that it had at the start.
+        wrapped = any(
+            (earlier or len(entries) >= MOST_EVENTS) and all(entry["time_us"] > started_at for entry in entries)
+            for earlier, entries in zip(before["device_traces"], snapshot["device_traces"], strict=True)
+        )
         for entries in _lists(snapshot):  # the user's own history may have begun earlier
             entries[:] = [entry for entry in entries if entry["time_us"] > started_at]
         if any(snapshot["device_traces"]):
             self._snapshot = snapshot
-            self._sources += from_snapshot(snapshot, "PyTorch")
+            self._add(from_snapshot(snapshot, "PyTorch"), wrapped)
 
     @contextmanager
     def _watch_cupy(self) -> Iterator[None]:
@@ -116,9 +122,12 @@ class Recording(Answer):
         if after != watched and _hookless(cuda, after):
             self.notes.append("CuPy's allocator was changed while recording, which hid it: set it beforehand.")
         self._cupy_stacks = history.stacks
-        for source in from_cupy(history.events(), "CuPy"):
-            if history.starts_mid_run:  # marked as `trace` does, so that `cost` and a saved file know it too
-                source.trace.account = [AccountRow("partial", 0, f"CuPy {WRAPPED}")]
+        self._add(from_cupy(history.events(), "CuPy"), history.starts_mid_run)
+
+    def _add(self, sources: list[Source], wrapped: bool) -> None:
+        for source in sources:
+            if wrapped:  # marked as `trace` does, so that `cost` and a saved CSV know it too
+                source.trace.account = [AccountRow("partial", 0, f"{source.name} {WRAPPED}")]
             self._sources.append(source)
 
     @property
@@ -176,7 +185,7 @@ class Recording(Answer):
         name, *others = self.traces
         verdict = [f"{name} has {format_size(self.peak_bytes)} allocated at its peak."]
         if self.trace.account:  # its only row says that the history lost its start
-            verdict = [f"Cannot tell the peak: CuPy {WRAPPED}"]
+            verdict = [f"Cannot tell the peak: {self._shown.name} {WRAPPED}"]
         if self.trace.failures:
             failure = self.trace.failures[-1]
             verdict.append(f"Out of memory: {failure.where} asked for {format_size(failure.size)}.")
@@ -191,7 +200,7 @@ class Recording(Answer):
         return [Table(self.lines, "At the peak", note=NEXT_STEP)] if self._sources else []
 
     def plot(self) -> Picture:
-        return plot_timeline(self._shown, f"{format_size(self.peak_bytes)} is allocated at the peak", "Recorded")
+        return plot_timeline(self._shown, self.verdict()[0].removesuffix("."), "Recorded")
 
 
 def record(quiet: bool = False) -> Recording:
