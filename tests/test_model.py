@@ -116,7 +116,8 @@ def test_gaps_that_a_pool_starts_with_cost_nothing():
 def test_under_pressure_no_blocks_overlap_and_all_memory_comes_back(allocator, settings):
     memory = DeviceMemory([300 * MiB])
     pool = build_pool(with_pytorch(ALL, Settings.parse(settings)), allocator, memory)
-    trace, live, failures = random_trace(3, 3000, 90 * MiB, 320 * MiB, smallest=200_000), {}, 0
+    trace, live, failures = random_trace(3, 3000, 450, 1600), {}, 0
+    trace.sizes = [200_000 * size for size in trace.sizes]  # up to 86 MiB, and none so small that it would always fit
     for allocates, block in trace.events():
         if allocates:
             try:

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import gpumemlab
 from gpumemlab.model.layout import Layout, Ranges
 from gpumemlab.model.replay import replay
-from gpumemlab.model.sizes import GiB, KiB, MiB, TiB
+from gpumemlab.model.sizes import GiB, MiB, TiB
 from gpumemlab.model.trace import Trace, random_trace
 from gpumemlab.plots.pages import PageMap
 from gpumemlab.programs.analyse.page_map import source_of
@@ -44,7 +44,7 @@ def held_once_emptied(trace, events, allocator, profile):
 @settings(max_examples=15)
 @given(seed=st.integers(0, 999), event=st.integers(0, 199))
 def test_stranded_is_what_an_emptied_pool_holds_beyond_the_live_blocks(device, seed, event):
-    trace, profile = random_trace(seed, 200, 30 * MiB, GiB // 2, smallest=KiB), gpumemlab.profile(device)
+    trace, profile = random_trace(seed, 200, 30 * MiB, GiB // 2), gpumemlab.profile(device)
     for allocator in profile.allocators:
         priced = gpumemlab.cost(trace, allocator, device)
         emptied, requested = held_once_emptied(trace, event + 1, allocator, profile), priced.requested[event]

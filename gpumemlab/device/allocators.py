@@ -283,7 +283,7 @@ class _Budget:
         self._left += self._sizes.pop(address)
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def is_failed_allocation(error: Exception) -> bool:
     """Whether this is how CuPy, RMM, PyTorch or CUDA itself reports a failed allocation."""
     from_a_library = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return from_a_library or getattr(error, "status", None) == CUDA_OUT_OF_MEMORY

@@ -43,6 +43,10 @@ class DeviceInfo:
     def origin(self) -> Literal["simulated", "measured"]:
         return "simulated" if self.profile else "measured"
 
+    def notes(self) -> list[str]:
+        """Return a list with which an answer's notes can start."""
+        return [self.note] if self.note else []
+
     def allocators(self) -> list[str]:
         """Return those that it offers, as far as can be told without a context."""
         if self.profile:

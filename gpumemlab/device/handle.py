@@ -18,7 +18,7 @@ from ..model.rules import Rules
 from ..model.schema import dashed, known_name
 from ..model.sizes import MAX_BYTES, parse_count, parse_size
 from ..model.trace import Trace
-from .allocators import HEAP, Allocator, Choice, allocator_class, is_out_of_memory
+from .allocators import HEAP, Allocator, Choice, allocator_class, is_failed_allocation
 from .backends import Backend
 from .devices import DeviceInfo
 from .probes.largest import take_largest
@@ -116,7 +116,7 @@ class GPU:
             else:
                 address = instance.allocate(size)
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not is_failed_allocation(error):
                 raise
             self._events.append(Block(0, size, kind.name, stream, FAILED))
             raise OutOfMemory(size) from None
@@ -188,11 +188,12 @@ class GPU:
                 trace.trims.append(len(trace))
             elif block.serial == FAILED:
                 trace.fail(block.size, allocator=block.allocator, stream=block.stream)
-            elif block.serial in ids:
-                trace.free(ids[block.serial])
             else:
-                ids[block.serial] = len(ids)
-                trace.allocate(ids[block.serial], block.size, allocator=block.allocator, stream=block.stream)
+                number = ids.setdefault(block.serial, len(ids))  # from 0, as people see it in a CSV or a page map
+                if number in trace.unfreed:
+                    trace.free(number)
+                else:
+                    trace.allocate(number, block.size, allocator=block.allocator, stream=block.stream)
         return trace
 
     def play(self, trace: Trace, allocator: Choice | None = None) -> tuple[list[int], list[int]]:

@@ -2,8 +2,7 @@
 
 A CUDA context that is made while another exists, or is still ending, has a largest block that is one page smaller.
 So a session holds the GPU's lock for as long as any of its workers has a context, and each worker is gone before the
-next one starts CUDA. The same happens just after a process that freed much memory has gone, although NVML shows an
-empty GPU by then. So each context is made after a pause.
+next one starts CUDA.
 """
 
 from __future__ import annotations
@@ -32,7 +31,6 @@ from .sharing import OwnProcesses
 T = TypeVar("T")
 TIMEOUT_SECONDS = 120.0
 WATCH_SECONDS = 0.05
-PAUSE_SECONDS = 0.2  # twice what was enough on an H200, after all of its memory was freed
 OUTPUT_CHARACTERS = 2000  # of a dead worker's output, its error has the last so many
 IN_WORKER = "GPUMEMLAB_WORKER"
 ALLOCATOR_SETTING = re.compile(
@@ -156,8 +154,6 @@ class Session:
     def open_worker(self) -> Worker:
         """Return a worker with a new context. An earlier one is still there only beside an open handle."""
         self.prepare(1)
-        if not self.device.simulated:
-            time.sleep(PAUSE_SECONDS)
         own = OwnProcesses()
         for earlier in self._workers:
             if earlier.alive and earlier not in self._spare:

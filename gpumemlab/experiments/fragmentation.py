@@ -116,9 +116,9 @@ def _record(gpu: GPU, parameters: FragmentationParameters) -> tuple[Measurement,
         logged = LoggedGPU(gpu.backend)
         with found.step(name):
             _run_pattern(logged, pattern, page, parameters)
-            if not logged.trace:
-                raise InputError(f"the pattern {name} allocates nothing")
             traces[name] = logged.trace
+            if not traces[name]:
+                raise InputError(f"the pattern {name} allocates nothing")
         logged.free_all()
     if not traces:
         found.require_findings()  # gives the reasons

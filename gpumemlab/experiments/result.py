@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, wraps
 from inspect import Parameter, Signature, signature
 from io import BytesIO
@@ -103,7 +103,7 @@ def measure(experiment: Experiment, device: object, values: Mapping[str, Any], *
         **outcome,
     )
     files = {f"{name}.csv": table_csv(rows, origin=record.origin) for name, rows in found.tables.items()}
-    return Result(Bundle(record, files), gpu.note)
+    return Result(Bundle(record, files), gpu.notes())
 
 
 def open_result(folder: str | Path) -> Result:
@@ -114,7 +114,7 @@ def open_result(folder: str | Path) -> Result:
 class Result:
     """One run of an experiment, or of a user's own notebook."""
 
-    def __init__(self, bundle: Bundle, note: str = "") -> None:
+    def __init__(self, bundle: Bundle, notes: Sequence[str] = ()) -> None:
         self._bundle = bundle
         self.path = bundle.folder
         self.record = record = bundle.record
@@ -123,7 +123,7 @@ class Result:
         self.simulated = record.simulated
         self.findings: dict[str, Any] = record.findings
 
-        self._notes = [note] if note else []
+        self._notes = notes
         skipped_because = "; ".join(dict.fromkeys(record.skipped.values()))
         self._why_missing = record.reason or skipped_because or "the run saved none"
         plots = find(record.experiment).plots if record.experiment in NAMES else []

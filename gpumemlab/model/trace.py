@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import random
 from array import array
 from collections.abc import Hashable, Iterator, Sequence
@@ -149,18 +148,16 @@ class Trace:
         return numpy.flatnonzero(allocates), died
 
 
-def random_trace(seed: int, events: int, largest: int, budget: int, smallest: int = 1) -> Trace:
+def random_trace(seed: int, events: int, largest: int, budget: int) -> Trace:
     """Log-uniform sizes, freed in random order, with at most `budget` bytes requested at once."""
     draw = random.Random(seed)
     trace = Trace()
     requested = 0
     unfreed: list[int] = []
     for _ in range(events):
-        size = int(math.exp(draw.uniform(math.log(smallest), math.log(largest))))
+        size = int(largest ** draw.random())
         if unfreed and (draw.random() < 0.45 or requested + size > budget):
-            index = draw.randrange(len(unfreed))
-            block, unfreed[index] = unfreed[index], unfreed[-1]  # the last one takes its place
-            unfreed.pop()
+            block = unfreed.pop(draw.randrange(len(unfreed)))
             requested -= trace.sizes[block]
             trace.free(block)
         else:

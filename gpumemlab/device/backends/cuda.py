@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import cupy
@@ -19,7 +19,7 @@ from cupy.cuda import runtime
 from ...model.errors import OutOfMemory, Skipped
 from ...model.sizes import MiB
 from .. import nvml
-from ..allocators import Allocator, is_out_of_memory
+from ..allocators import Allocator, is_failed_allocation
 from ..devices import DeviceInfo
 from ..sharing import DISPLAY, INTEGRATED, UNOWNED_BYTES, OwnProcesses
 from . import SHARED_FRACTION, Backend, Startup, heap_kernels
@@ -28,6 +28,9 @@ LIMITS = {"stack": runtime.cudaLimitStackSize, "heap": runtime.cudaLimitMallocHe
 MAX_ROUNDING = 32 * MiB  # the largest page that a small request may take
 SPILL_MARGIN = 2 * MiB  # a request is rounded up to a page, which must not be the first one in host memory
 WATCH_SECONDS = 0.5  # how often a run of allocations looks for a new process on the GPU
+# A context that is made just after a process freed much memory is a page or two short for its whole life, although NVML
+# already shows an empty GPU. On an H200, half of this pause was enough.
+PAUSE_SECONDS = 0.2
 
 
 class Cuda(Backend):
@@ -38,6 +41,7 @@ class Cuda(Backend):
         self._own = own
         self._streams: dict[int, Any] = defaultdict(lambda: cupy.cuda.Stream(non_blocking=True))
         self._fft_plans: list[Any] = []
+        sleep(PAUSE_SECONDS)
         before = nvml.usage(device.spec)
         self._next_watch = monotonic() + WATCH_SECONDS
         self.select()
@@ -167,6 +171,6 @@ class Cuda(Backend):
         try:
             yield
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_failed_allocation(error):
                 raise OutOfMemory(size) from None
             raise

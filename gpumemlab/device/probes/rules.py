@@ -174,5 +174,4 @@ def _checked(gpu: GPU, allocator: str, allocators: dict[str, Rules]) -> Rules:
         return candidate.model_copy(update={"check": outcome})
 
     used = retry_if_disturbed(gpu, play, key=max if rules.caches else list)  # a cache's ties vary from run to run
-    candidates = checked(rules.ties), checked("address")
-    return min(candidates, key=attrgetter("check.max_error_bytes"))
+    return min(checked(rules.ties), checked("address"), key=attrgetter("check.max_error_bytes"))

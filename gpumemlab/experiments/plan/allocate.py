@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...device import driver
-from ...device.allocators import ALLOCATORS, is_out_of_memory
+from ...device.allocators import ALLOCATORS, is_failed_allocation
 from ...device.handle import GPU
 from ...device.pools import trim_pools
 from ...model.errors import InputError, OutOfMemory
@@ -71,7 +71,7 @@ def buffers(spec: PlanFile, requests: list[Request], ordinal: int, cost_bytes: i
             _let_go(arrays, *lists.values())
             trim_pools(ordinal)
             runtime.deviceSetLimit(runtime.cudaLimitStackSize, stack_limit)
-            if is_out_of_memory(error):
+            if is_failed_allocation(error):
                 raise OutOfMemory(cost_bytes) from None
             raise
         try:

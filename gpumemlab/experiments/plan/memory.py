@@ -27,7 +27,7 @@ class Memory:
         self.profile = profile  # with the allocator's rules as this process's settings make them
         self.pool_headroom_bytes = MAX_BYTES  # how much more the pool may take
         self.gaps: list[int] = []  # the pool's cached blocks in segments that it cannot give back
-        self.notes = [gpu.note] if gpu.note else []
+        self.notes = gpu.notes()
         if profile.withheld_bytes is None:
             self.notes.append("This GPU was never filled to measure its last pages, so two are left out.")
         if library := ALLOCATORS[spec.allocator].pool:
@@ -44,11 +44,16 @@ class Memory:
         self.regions = profile.regions(free_bytes - spec.reserve - sum(self.limit_costs))  # for the buffers
 
     def _count_pool(self, gpu: DeviceInfo, library: str) -> None:
-        if library == "torch" and (settings := torch_settings()).text:
+        # Until this process uses the pool, its limit can only be told from the settings.
+        limit: int | None = 0
+        if library == "cupy":
+            limit = _cupy_limit(gpu, self.profile.total_bytes)
+        elif (settings := torch_settings()).text:
             allocators = with_pytorch(self.profile.allocators, settings)
             self.profile = self.profile.model_copy(update={"allocators": allocators})
             self.notes.append(f"This process's allocator settings are counted: {settings.text}.")
-        limit = _limit_before_use(gpu, library, self.profile.total_bytes)
+            others = dict(setting.split(":", 1) for setting in settings.others)
+            limit = int(float(others.get("per_process_memory_fraction", 0)) * self.profile.total_bytes)
         reserved = 0
         for pool in each_pool(None if gpu.simulated else gpu.ordinal):
             if pool.library == library:
@@ -80,11 +85,8 @@ def _read_now(gpu: DeviceInfo, profile: Profile) -> tuple[int, int | None]:
         return session.run(GPU.free_memory), None
 
 
-def _limit_before_use(gpu: DeviceInfo, library: str, total_bytes: int) -> int | None:
-    """The limit that a pool will have once this process uses it on the GPU, or 0."""
-    if library == "torch":
-        others = dict(setting.split(":", 1) for setting in torch_settings().others)
-        return int(float(others.get("per_process_memory_fraction", 0)) * total_bytes)
+def _cupy_limit(gpu: DeviceInfo, total_bytes: int) -> int:
+    """The limit that CuPy's pool will have once this process uses it on the GPU, or 0."""
     text = os.environ.get(CUPY_VARIABLE) or "0"
     cupy = sys.modules.get("cupy")
     try:

@@ -97,7 +97,7 @@ class Prediction:
                 self.profile = profile(target, name)
         self.gpu = self.profile.name if self.needs_device else "a PyTorch snapshot"
         self.simulated = self.needs_device and target.simulated
-        self.assumptions = [target.note] if target.note else []
+        self.assumptions = target.notes()
 
         self.allocator_rules = with_pytorch(profile(REFERENCE).allocators) | self.profile.allocators
         for name in self.allocators:

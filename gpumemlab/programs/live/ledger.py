@@ -41,7 +41,7 @@ class Ledger(DataAnswer):
 def ledger(device: object = "auto") -> Ledger:
     """Where the GPU's memory is now, in parts that add up to its total. It creates no CUDA context."""
     gpu = resolve(device)
-    notes = [gpu.note] if gpu.note else []
+    notes = gpu.notes()
     if profile := gpu.profile:
         reserve = profile.driver_reserve_bytes or 0
         free = profile.free_bytes
