@@ -57,7 +57,7 @@ class Site(DataAnswer):
         return lines
 
 
-def build_site(folders: Sequence[str | Path], out: str | Path | None, drop: Iterable[str] = ()) -> Site:
+def build_site(folders: Sequence[str | Path], out: str | Path | None = None, drop: Iterable[str] = ()) -> Site:
     """Add the folders' results to the site in `out`, and keep the runs in `drop` out of it from now on."""
     first = Path(folders[0]).expanduser()
     default = first if is_site(first) else first / "report"
